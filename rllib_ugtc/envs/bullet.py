@@ -1,0 +1,36 @@
+"""Batched PyBullet tasks: the physics of `pybullet_envs_gymnasium` without its Python overhead."""
+
+from gymnasium.vector import VectorEnv
+
+from rllib_ugtc.envs.quiet import quiet
+
+BULLET_TASKS = frozenset(
+    {
+        "HalfCheetahBulletEnv-v0",
+        "HopperBulletEnv-v0",
+        "ReacherBulletEnv-v0",
+        "Walker2DBulletEnv-v0",
+    }
+)
+
+
+def make_bullet(env_id: str, num_envs: int) -> VectorEnv:
+    """`num_envs` copies of one of `BULLET_TASKS`, with its time limit and no autoreset.
+
+    Each copy follows `gymnasium.make(env_id)` from that env's second reset on. Its first episode is
+    left out because it is unlike the rest: the floor is not yet counted among the robot's parts.
+    """
+    if env_id not in BULLET_TASKS:
+        choices = ", ".join(sorted(BULLET_TASKS))
+        raise ValueError(f"env_id={env_id!r} has no batched version; choose one of {choices}")
+    if num_envs < 1:
+        raise ValueError(f"num_envs={num_envs} leaves nothing to step; ask for at least 1")
+    with quiet():
+        from rllib_ugtc.envs.bullet_locomotion import CheetahBatch, WalkerBatch
+        from rllib_ugtc.envs.bullet_reacher import ReacherBatch
+
+        if env_id == "ReacherBulletEnv-v0":
+            return ReacherBatch(env_id, num_envs)
+        if env_id == "HalfCheetahBulletEnv-v0":
+            return CheetahBatch(env_id, num_envs)
+        return WalkerBatch(env_id, num_envs)
