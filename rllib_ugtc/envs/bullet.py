@@ -19,6 +19,8 @@ def make_bullet(env_id: str, num_envs: int) -> VectorEnv:
 
     Each copy follows `gymnasium.make(env_id)` from that env's second reset on. Its first episode is
     left out because it is unlike the rest: the floor is not yet counted among the robot's parts.
+    A seeded reset also drops cached contact points, through which the reference's previous episode
+    now and then alters the next.
     """
     if env_id not in BULLET_TASKS:
         choices = ", ".join(sorted(BULLET_TASKS))

@@ -136,10 +136,11 @@ class Motors:
         )
         stepSimulation(client)
 
-    def pose(self, client: int, angles: np.ndarray) -> None:
-        """Put the joints at rest at these angles."""
-        for joint, angle in zip(self.joints, angles.tolist(), strict=True):
-            pybullet.resetJointState(self.body, joint, angle, 0.0, client)
+    def pose(self, client: int, angles: np.ndarray, root: Sequence[float] = ()) -> None:
+        """Put the robot at rest: the motors at `angles`, and its first joints at `root`."""
+        joints = (*range(len(root)), *self.joints)
+        positions = [(position,) for position in (*root, *angles.tolist())]
+        pybullet.resetJointStatesMultiDof(self.body, joints, positions, physicsClientId=client)
 
 
 def clip(values: np.ndarray, bound: float) -> np.ndarray:
@@ -153,7 +154,24 @@ def _load(entry_point: str) -> Any:
     # Left to connect by itself, it would join any shared-memory physics server on the machine.
     env._p = client = BulletClient(pybullet.DIRECT)
     env.physicsClientId, env.ownsPhysicsClient = client._client, True
+    # Nothing is drawn, and the renderer's buffers take 4 MiB a client.
+    client.unloadPlugin(client.loadPlugin("tinyRendererPlugin"))
     client.resetSimulation()
     client.setPhysicsEngineParameter(deterministicOverlappingPairs=1)
     env.reset(seed=0)
+    for body in env.robot.objects:
+        _unpair_empty_links(client, body)
+    # With no more filters to set, this only adds a look-up to every candidate pair.
+    client.unloadPlugin(client.loadPlugin("collisionFilterPlugin"))
     return env
+
+
+def _unpair_empty_links(client: BulletClient, body: int) -> None:
+    """Keep links with no geometry out of collision pairs: the same motion in a sixth less time.
+
+    The MJCF loader makes such a link for every movable joint, and one for the base they hang from.
+    """
+    links = range(client.getNumJoints(body))
+    empty = [link for link in links if client.getJointInfo(body, link)[2] != pybullet.JOINT_FIXED]
+    for link in [-1, *empty] if empty else []:
+        client.setCollisionFilterGroupMask(body, link, 0, 0)

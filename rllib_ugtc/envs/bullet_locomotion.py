@@ -18,6 +18,10 @@ _MAX_PITCH = 1.0
 _MIN_HEIGHT = 0.8
 _ANY_LINK = -2
 
+# Positions of the three undriven joints that carry the torso: x, z and pitch.
+_START = (0.0, 0.0, 0.0)
+_ALOFT = (0.0, 100.0, 0.0)
+
 # A reading is one env's unscaled observation (torso, joints, feet) followed by three more numbers.
 _TORSO_COLUMNS = 8
 _TORSO_SPEED_COLUMNS = slice(3, 6)
@@ -65,9 +69,9 @@ class LocomotionBatch(BulletBatch):
         """Which episodes end here, [N]."""
 
     def _forget(self, index: int) -> None:
-        # Restoring a state keeps cached contact points; seeing the robot off the floor drops them.
-        client, body = self._clients[index], self._motors.body
-        pybullet.resetBasePositionAndOrientation(body, (0, 0, 100), (0, 0, 0, 1), client)
+        # Moving a robot keeps its cached contact points; finding it off the floor drops them.
+        client = self._clients[index]
+        self._motors.pose(client, np.zeros(len(self._motors.joints)), _ALOFT)
         pybullet.performCollisionDetection(client)
 
     def _restart(self, indices: list[int]) -> np.ndarray:
@@ -75,9 +79,8 @@ class LocomotionBatch(BulletBatch):
         count = len(self._motors.joints)
         for index in indices:
             client = self._clients[index]
-            pybullet.restoreState(self._references[index].stateId, "", client)
             angles = self._generators[index].uniform(-_MAX_START_ANGLE, _MAX_START_ANGLE, count)
-            self._motors.pose(client, angles)
+            self._motors.pose(client, angles, _START)
             self._contacts[index] = self._airborne
             self._read(client, self._airborne, values)
         readings = np.array(values).reshape(len(indices), -1)
