@@ -1,0 +1,32 @@
+"""The figures that an update reports."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rllib_ugtc.core.advantages import Estimate
+from rllib_ugtc.core.model import Model
+
+GATE_BINS = 20
+
+
+@dataclass
+class Diagnostics:
+    scalars: dict[str, float]
+    gate_histogram: list[int] | None  # counts in GATE_BINS equal bins from 0 to 1
+
+
+def describe(model: Model, estimate: Estimate, **figures: Tensor) -> Diagnostics:
+    """The mean of each of `figures`, and how well the critics foresaw the rollout's returns."""
+    errors = estimate.targets - estimate.values
+    figures["vf_loss"] = (errors / model.returns.scale).square()
+    spread = model.critics.long_horizon(estimate.targets)[0].var(correction=0)
+    unexplained = model.critics.long_horizon(errors).mean(0).var(correction=0)
+    figures["vf_explained_var"] = torch.where(spread > 0, 1 - unexplained / spread, 0.0)
+    histogram = None
+    if estimate.gate is not None and estimate.disagreement is not None:
+        figures |= {"gate_mean": estimate.gate, "disagreement": estimate.disagreement}
+        histogram = torch.histc(estimate.gate, GATE_BINS, 0, 1).long().tolist()
+    means = torch.stack([figure.mean() for figure in figures.values()]).tolist()
+    return Diagnostics(dict(zip(figures, means, strict=True)), histogram)

@@ -1,0 +1,98 @@
+"""Stacked multilayer perceptrons, and the flat buffer that holds their parameters."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rllib_ugtc.core.kernels import NONLINEARITIES, matmul
+from rllib_ugtc.core.specs import Activation
+
+# Long batches go through in pieces: the activations stay in cache and memory stays bounded.
+CHUNK = 1024
+GPU_CHUNK = 1 << 16
+
+
+class StackedMLP(nn.Module):
+    """Independent networks of one shape that read the same input: one matmul a layer for all."""
+
+    def __init__(
+        self,
+        members: int,
+        sizes: Sequence[int],
+        activation: Activation,
+        output_gain: float,
+        generator: torch.Generator | None,
+    ) -> None:
+        super().__init__()
+        self.members = members
+        self.activation = activation
+        self.weights = nn.ParameterList()
+        self.biases = nn.ParameterList()
+        for layer, (inputs, outputs) in enumerate(pairwise(sizes), start=2):
+            weight = torch.empty(members, outputs, inputs)
+            for member in weight:
+                gain = output_gain if layer == len(sizes) else math.sqrt(2)
+                nn.init.orthogonal_(member, gain, generator)  # type: ignore[arg-type]
+            self.weights.append(weight)
+            self.biases.append(torch.zeros(members, outputs, 1))
+        # Walking a ParameterList costs more than a small layer does.
+        self.layers = list(zip(self.weights, self.biases, strict=True))
+
+    def trace(self, inputs: Tensor) -> list[Tensor]:
+        """From inputs [features, batch], each layer's input and then the output.
+
+        Each is [members, width, batch].
+        """
+        activate_ = NONLINEARITIES[self.activation].apply_
+        x = inputs.expand(self.members, -1, -1)
+        trace = [x]
+        for weight, bias in self.layers[:-1]:
+            x = activate_(matmul(weight, x, bias=bias))
+            trace.append(x)
+        weight, bias = self.layers[-1]
+        trace.append(matmul(weight, x, bias=bias))
+        return trace
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """[features, batch] to [members, outputs, batch], for a batch of any length."""
+        return torch.cat([self.trace(chunk)[-1] for chunk in chunks(inputs)], dim=2)
+
+    def backward(self, trace: list[Tensor], gradient: Tensor) -> None:
+        """Overwrite each parameter's `.grad`, given the loss's gradient at the output.
+
+        Written out because autograd's bookkeeping nearly doubles the time of a small step.
+        """
+        through = NONLINEARITIES[self.activation].backward
+        for layer in range(len(self.layers) - 1, -1, -1):
+            weight, bias = self.layers[layer]
+            matmul(gradient, trace[layer].mT, out=weight.grad)
+            torch.sum(gradient, 2, keepdim=True, out=bias.grad)
+            if layer:
+                gradient = through(matmul(weight.mT, gradient), trace[layer])
+
+
+def chunks(batch: Tensor) -> tuple[Tensor, ...]:
+    return batch.split(CHUNK if batch.is_cpu else GPU_CHUNK, dim=-1)
+
+
+class Flat(NamedTuple):
+    values: Tensor
+    gradient: Tensor
+
+
+def flatten(parameters: Iterable[nn.Parameter]) -> Flat:
+    """Move parameters and their gradients into one buffer each, leaving views in their place."""
+    parameters = list(parameters)
+    values = torch.cat([parameter.detach().flatten() for parameter in parameters])
+    flat = Flat(values, torch.zeros_like(values))
+    start = 0
+    for parameter in parameters:
+        span = slice(start, start + parameter.numel())
+        parameter.data = flat.values[span].view(parameter.shape)
+        parameter.grad = flat.gradient[span].view(parameter.shape)
+        start = span.stop
+    return flat

@@ -1,0 +1,32 @@
+"""Random streams that never overlap among runs, workers or purposes.
+
+A stream is a function of the run's seed, its purpose and counters such as the iteration. So there
+is no generator state to save, and several learners draw the same numbers without talking.
+"""
+
+from enum import IntEnum
+
+import torch
+from numpy.random import SeedSequence
+
+
+class Stream(IntEnum):
+    WEIGHTS = 0
+    ENVS = 1
+    ACTIONS = 2
+    GATE = 3
+    UPDATE = 4
+    EVALUATION = 5
+    FINAL_EVALUATION = 6
+    GLOBAL = 7
+
+
+def seeds(seed: int, stream: Stream, *counters: int, count: int = 1) -> list[int]:
+    sequence = SeedSequence(seed, spawn_key=(int(stream), *counters))
+    return sequence.generate_state(count).tolist()
+
+
+def generator(
+    seed: int, stream: Stream, *counters: int, device: torch.device | str = "cpu"
+) -> torch.Generator:
+    return torch.Generator(device).manual_seed(seeds(seed, stream, *counters)[0])

@@ -1,0 +1,68 @@
+"""Plain descriptions of what `core` builds. Their fields carry the names of the settings."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Literal, TypeVar
+
+Activation = Literal["tanh", "relu", "elu"]
+GateMode = Literal["uncertainty", "constant", "shuffled", "inverted"]
+OptimizerName = Literal["adam", "rmsprop", "sgd"]
+
+Spec = TypeVar("Spec")
+
+
+def pick(spec: type[Spec], source: object, **given: Any) -> Spec:
+    """Fill a spec from the attributes of the same names on `source`, but for those `given`."""
+    names = [field.name for field in fields(spec) if field.name not in given]  # type: ignore[arg-type]
+    return spec(**{name: getattr(source, name) for name in names}, **given)
+
+
+@dataclass(frozen=True)
+class GateSpec:
+    """UGTC's estimator. The defaults are the paper's."""
+
+    lambda_fast: float = 0.80
+    lambda_slow: float = 0.99
+    ensemble_size: int = 3
+    gate_sharpness: float = 5.0
+    gate_momentum: float = 0.99
+    gate: GateMode = "uncertainty"
+    gate_constant: float = 0.5
+    ugtc_hiddens: tuple[int, ...] = (64, 64)
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    continuous_inputs: tuple[bool, ...]  # per input; one-hot and binary ones are not normalised
+    action_size: int
+    action_choices: tuple[int, ...]  # options in each action dimension; empty if continuous
+    fcnet_hiddens: tuple[int, ...]
+    fcnet_activation: Activation
+    log_std_init: float
+    use_sde: bool
+    sde_sample_freq: int
+    normalize_observations: bool
+    normalize_returns: bool
+    gamma: float
+    lambda_: float
+    ugtc: GateSpec | None
+    seed: int
+
+
+@dataclass(frozen=True)
+class UpdateSpec:
+    num_epochs: int
+    minibatch_size: int | None
+    optimizer: OptimizerName
+    grad_clip: float | None
+    vf_loss_coeff: float
+    normalize_advantages: bool
+    seed: int
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The scheduled settings, at one point of training."""
+
+    lr: float
+    clip_param: float | None
+    entropy_coeff: float
