@@ -1,0 +1,18 @@
+"""The errors that the command turns into an exit status."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """The user's input is wrong. The message names the cause and the mend."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str], hint: str = "") -> InputError:
+    """An error for a name that does not exist, with the nearest one that does."""
+    by_lower = {option.lower(): option for option in known}
+    word = str(name).lower()
+    near = difflib.get_close_matches(word, by_lower, n=1, cutoff=0.5)
+    near = near or [option for option in by_lower if word in option]
+    guess = f"; did you mean '{by_lower[near[0]]}'?" if near else "."
+    return InputError(f"unknown {kind} {name!r}{guess} {hint}".rstrip())

@@ -1,0 +1,1 @@
+"""Methods, settings and presets. Imports neither torch nor Ray, so that mistakes show at once."""

@@ -1,0 +1,81 @@
+"""The types that settings have, each lenient about spelling and strict about meaning."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from rllib_ugtc.settings.reading import number
+
+
+def _numeric(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return number(value)
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | float) else value
+
+
+Int = Annotated[int, BeforeValidator(_numeric)]
+Float = Annotated[float, BeforeValidator(_numeric), Field(allow_inf_nan=False)]
+Listed = BeforeValidator(_listed)
+Widths = Annotated[
+    tuple[Annotated[Int, Field(ge=1, le=16_384)], ...], Listed, Field(min_length=1, max_length=32)
+]
+
+# A number, or points (when, value) joined by straight lines and held flat beyond both ends.
+# `when` is a count of env steps or, like "50%", a share of the budget.
+Points = tuple[tuple[int | str, float], ...]
+
+
+def _schedule(value: Any) -> float | Points:
+    def amount(item: Any) -> float:
+        item = _numeric(item)
+        if isinstance(item, str) or not 0 <= item < float("inf"):
+            raise ValueError
+        return float(item)
+
+    def moment(item: Any) -> int | str:
+        if isinstance(item, str) and item.endswith("%"):
+            return f"{amount(item[:-1]):g}%"
+        return round(amount(item))
+
+    try:
+        if not isinstance(value, list | tuple):
+            return amount(value)
+        return tuple((moment(when), amount(level)) for when, level in value)
+    except (TypeError, ValueError):
+        raise ValueError(
+            "must be a number of at least 0, or a schedule such as [[0, 3e-4], [100%, 3e-5]]"
+        ) from None
+
+
+def _ordered(value: float | Points) -> float | Points:
+    if isinstance(value, tuple):
+        later = [when for when, _ in value if _position(when, 100)]
+        if len({type(when) for when in later}) > 1:
+            raise ValueError("must give its times all in steps or all in percent")
+        times = [_position(when, 100) for when, _ in value]
+        if not times or times != sorted(set(times)):
+            raise ValueError("must list one or more [when, value] points in order of time")
+    return value
+
+
+Schedule = Annotated[float | Points, BeforeValidator(_schedule), AfterValidator(_ordered)]
+
+
+def _position(when: int | str, budget: int) -> float:
+    return float(when[:-1]) * budget / 100 if isinstance(when, str) else when
+
+
+def value_at(schedule: float | Points, env_steps: int, budget: int) -> float:
+    if not isinstance(schedule, tuple):
+        return schedule
+    start, level = 0.0, schedule[0][1]
+    for when, target in schedule:
+        end = _position(when, budget)
+        if env_steps < end:
+            return level + (target - level) * (env_steps - start) / (end - start)
+        start, level = end, target
+    return level

@@ -1,0 +1,74 @@
+# Settings by task, then by backbone. A preset serves the backbone and all its variants: each
+# takes the settings that belong to it.
+
+default:
+  a2c:
+    num_envs_per_env_runner: 16
+    rollout_fragment_length: 8
+    num_epochs: 1
+    minibatch_size: null
+    clip_param: null
+    optimizer: rmsprop
+    normalize_advantages: false
+
+CartPole-v1:
+  ppo:
+    steps: 100k
+    num_envs_per_env_runner: 16
+    rollout_fragment_length: 32
+    num_epochs: 10
+    gamma: 0.98
+    lambda_: 0.8
+    lr: [[0, 1e-3], [100%, 5e-5]]
+    clip_param: [[0, 0.2], [100%, 0.02]]
+  a2c:
+    steps: 300k
+
+Pendulum-v1:
+  ppo:
+    steps: 200k
+    gamma: 0.9
+  a2c:
+    steps: 500k
+    gamma: 0.9
+
+HopperBulletEnv-v0: &bullet
+  ppo: &bullet-ppo
+    steps: 2M
+    rollout_fragment_length: 256
+    minibatch_size: 256
+    num_epochs: 10
+    lambda_: 0.9
+    lr: [[0, 2e-4], [100%, 1e-5]]
+    clip_param: 0.2
+    fcnet_hiddens: [128, 128]
+    fcnet_activation: relu
+    use_sde: true
+    log_std_init: -2
+  a2c: &bullet-a2c
+    steps: 2M
+    lambda_: 0.9
+    lr: [[0, 1e-3], [100%, 5e-5]]
+    vf_loss_coeff: 0.4
+    use_sde: true
+    sde_sample_freq: 8
+    log_std_init: -2.5
+
+HalfCheetahBulletEnv-v0: *bullet
+
+Walker2DBulletEnv-v0: *bullet
+
+ReacherBulletEnv-v0:
+  ppo: {<<: *bullet-ppo, steps: 1M, log_std_init: -2.7}
+  a2c: {<<: *bullet-a2c, steps: 1M}
+
+Hopper-v5: &mujoco
+  ppo:
+    steps: 1M
+    lr: [[0, 5e-4], [100%, 2e-5]]
+    log_std_init: -0.5
+  a2c:
+    steps: 1M
+    log_std_init: -0.5
+
+Hopper-v4: *mujoco

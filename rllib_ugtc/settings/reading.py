@@ -1,0 +1,111 @@
+"""YAML and numbers, as people type them."""
+
+import re
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rllib_ugtc.errors import InputError
+
+MAX_BYTES = 1 << 20
+MAX_VALUES = 100_000
+MAX_DEPTH = 20
+
+_NUMBER = r"[-+]?(?:\d[\d_]*\.?[\d_]*|\.\d[\d_]*)(?:[eE][-+]?\d{1,3})?"
+_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
+
+
+def number(value: Any) -> Any:
+    """The number that text such as `3e-4`, `1_000`, `1,000,000` or `2M` means; else `value`."""
+    if isinstance(value, str):
+        text = value.strip()
+        if re.fullmatch(r"\d{1,3}(,\d{3}){2,}", text):  # a single comma may be a decimal one
+            text = text.replace(",", "")
+        if match := re.fullmatch(rf"({_NUMBER})\s*([kKmMbB]?)", text):
+            exact = Decimal(match[1].replace("_", "")) * _SUFFIXES[match[2].lower()]
+            return int(exact) if exact == exact.to_integral_value() else float(exact)
+    return value
+
+
+class _Loader(yaml.SafeLoader):
+    """Numbers are decimal, `3e-4` is one, dates stay text, and no key may appear twice."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [pair for pair in pairs if not pair[0].endswith((":int", ":float", ":timestamp"))]
+        for first, pairs in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise yaml.YAMLError(f"nested more than {MAX_DEPTH} deep")
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        if isinstance(node, yaml.MappingNode):
+            seen = set()
+            for key, _ in node.value:
+                if isinstance(key, yaml.ScalarNode):
+                    if key.value in seen:
+                        line = key.start_mark.line + 1
+                        raise yaml.YAMLError(f"line {line} repeats '{key.value}'; keep one of them")
+                    seen.add(key.value)
+        return node
+
+    def construct_document(self, node: Any) -> Any:
+        # A few aliases can stand for billions of values, so count them before building any.
+        pending = [node]
+        for _ in range(MAX_VALUES):
+            if not pending:
+                return super().construct_document(node)
+            if isinstance(children := pending.pop().value, list):
+                pending += [n for c in children for n in (c if isinstance(c, tuple) else [c])]
+        raise yaml.YAMLError(f"more than {MAX_VALUES:,} values")
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes whatever text `_Loader` would read as a number."""
+
+
+for _side in (_Loader, _Dumper):
+    for _tag, _pattern in (("int", r"[-+]?\d[\d_]*"), ("float", rf"{_NUMBER}|[-+]?\.inf|\.nan")):
+        _side.add_implicit_resolver(
+            f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$"), list("-+.0123456789")
+        )
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: number(node.value))
+
+
+def parse_yaml(text: str | bytes, source: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError) as error:
+        if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+            raise InputError(
+                f"{source}: line {error.problem_mark.line + 1} is not valid YAML: {error.problem}"
+            ) from None
+        if isinstance(error, yaml.reader.ReaderError):
+            raise InputError(f"{source}: this is not plain text; save it as UTF-8") from None
+        raise InputError(f"{source}: {error}") from None
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """The `key: value` pairs of a YAML file."""
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if len(text) > MAX_BYTES:
+        raise InputError(f"{path}: larger than the limit of {MAX_BYTES >> 20} MiB")
+    content = parse_yaml(text, str(path))
+    if not isinstance(content, dict | None):
+        raise InputError(f"{path}: expected lines of the form `key: value`")
+    return content or {}
+
+
+def to_yaml(content: Any) -> str:
+    return yaml.dump(
+        content, Dumper=_Dumper, sort_keys=False, default_flow_style=None, allow_unicode=True
+    )

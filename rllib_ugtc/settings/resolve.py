@@ -1,0 +1,95 @@
+"""From defaults, presets and the user's own values to checked settings."""
+
+from collections.abc import Mapping
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from pydantic import ValidationError
+
+from rllib_ugtc.errors import InputError, unknown
+from rllib_ugtc.settings.method import METHODS, Method
+from rllib_ugtc.settings.reading import parse_yaml
+from rllib_ugtc.settings.schema import Settings, applies
+
+# Names from stock RLlib and Stable-Baselines3 whose nearest spelling here would mislead.
+_BATCH = "the batch is num_envs_per_env_runner × rollout_fragment_length for each runner"
+_NO_KL = "the objective has no KL penalty; clip_param limits the step"
+_NO_MEMORY = "recurrent policies are not supported"
+ELSEWHERE = {
+    "train_batch_size": _BATCH,
+    "train_batch_size_per_learner": _BATCH,
+    "vf_clip_param": "the critic's loss is never clipped, as returns are standardised instead",
+    "use_kl_loss": _NO_KL,
+    "kl_coeff": _NO_KL,
+    "kl_target": _NO_KL,
+    "use_lstm": _NO_MEMORY,
+    "lstm_cell_size": _NO_MEMORY,
+    "max_seq_len": _NO_MEMORY,
+    "conv_filters": "image policies are not supported",
+    "policies": "multi-agent training is not supported",
+    "policy_mapping_fn": "multi-agent training is not supported",
+    "num_gpus": "set num_gpus_per_learner",
+    "learning_rate": "set lr",
+    "batch_size": "set minibatch_size",
+    "n_steps": "set rollout_fragment_length",
+    "n_envs": "set num_envs_per_env_runner",
+    "max_grad_norm": "set grad_clip",
+    "net_arch": "set fcnet_hiddens",
+}
+
+
+@cache
+def presets() -> dict[str, dict[str, dict[str, Any]]]:
+    """Settings by task and backbone. The task `default` holds each backbone's own defaults."""
+    return parse_yaml(files(__package__).joinpath("presets.yaml").read_bytes(), "presets.yaml")
+
+
+def check_name(name: object) -> None:
+    if name in ELSEWHERE:
+        raise InputError(f"{name} is not supported: {ELSEWHERE[str(name)]}")
+    if name not in Settings.model_fields:
+        raise unknown("setting", name, Settings.model_fields, "`ugtc list` shows them all.")
+
+
+def resolve(
+    given: Mapping[str, Any], *, preset: bool = True, sources: Mapping[str, str] | None = None
+) -> Settings:
+    """Later wins: defaults, the preset, `given`. `sources` names the file behind a setting."""
+
+    def blame(name: object, message: object) -> InputError:
+        source = (sources or {}).get(str(name))
+        return InputError(f"{source}: {message}" if source else str(message))
+
+    name: Any = "method"
+    try:
+        method = Method.parse(given.get(name, Settings.model_fields[name].default))
+        for name in given:
+            check_name(name)
+            if not applies(name, method):
+                owners = ", ".join(key for key, other in METHODS.items() if applies(name, other))
+                mend = "set lambda_fast or lambda_slow" if name == "lambda_" else "remove it"
+                raise InputError(f"{name} belongs to {owners}, not to {method}; {mend}")
+    except InputError as error:
+        raise blame(name, error) from None
+
+    task = str(given.get("env", "")).rpartition(":")[2]
+    inherited = presets()["default"].get(method.backbone, {})
+    if preset:
+        inherited = inherited | presets().get(task, {}).get(method.backbone, {})
+    values = {name: value for name, value in inherited.items() if applies(name, method)}
+    values |= {**given, "method": str(method)}
+    try:
+        if "minibatch_size" in given:
+            return Settings(**values)
+        # An inherited minibatch gives way to a smaller rollout that the user chose.
+        rollout = Settings(**values | {"minibatch_size": None}).rollout_steps
+        size = values.get("minibatch_size", Settings.model_fields["minibatch_size"].default)
+        return Settings(**values | {"minibatch_size": size and min(size, rollout)})
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = first["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        if not first["loc"]:
+            raise blame(reason.partition("=")[0], reason) from None
+        name = first["loc"][0]
+        raise blame(name, f"{name}={values[name]!r} {reason[0].lower()}{reason[1:]}") from None
