@@ -12,7 +12,7 @@ from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from pybullet import TORQUE_CONTROL, setJointMotorControlArray, stepSimulation
-from pybullet_utils.bullet_client import BulletClient  # type: ignore[import-untyped]
+from pybullet_utils.bullet_client import BulletClient
 
 
 class BulletBatch(VectorEnv, ABC):

@@ -1,0 +1,1 @@
+"""Thin adapters that make `core` an RLlib Algorithm."""

@@ -1,0 +1,3 @@
+from rllib_ugtc.cli import main
+
+main()

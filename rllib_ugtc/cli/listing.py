@@ -1,0 +1,80 @@
+"""`ugtc list`, and the reference page, both from the settings' own declarations."""
+
+import json
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from rllib_ugtc.settings.method import METHODS
+from rllib_ugtc.settings.resolve import presets
+from rllib_ugtc.settings.schema import Settings, declared
+
+Section = tuple[str, tuple[str, ...], list[tuple[str, ...]]]
+
+_BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤"}
+_BOUNDS |= {"ge": "≥", "gt": ">", "le": "≤"}
+
+
+def _inline(value: Any) -> str:
+    return json.dumps(value).replace('"', "") or "none"
+
+
+def _allowed(schema: dict[str, Any]) -> str:
+    if "anyOf" in schema:
+        return ", ".join(dict.fromkeys(map(_allowed, schema["anyOf"])))
+    if "enum" in schema or "const" in schema:
+        return ", ".join(schema.get("enum") or [schema["const"]])
+    if schema["type"] == "array":
+        return "schedule" if schema["items"]["type"] == "array" else "list of integers"
+    bounds = (f"{sign} {schema[key]:g}" for key, sign in _BOUNDS.items() if key in schema)
+    return " ".join([schema["type"], *bounds])
+
+
+def _sections() -> Iterator[Section]:
+    yield "Methods", ("Method", "What it is"), [(n, m.description) for n, m in METHODS.items()]
+
+    tasks = {task: by_backbone for task, by_backbone in presets().items() if task != "default"}
+    budgets: list[tuple[str, ...]] = [
+        (task, ", ".join(f"{backbone} {own['steps']}" for backbone, own in by_backbone.items()))
+        for task, by_backbone in tasks.items()
+    ]
+    yield "Presets", ("Task", "Backbones and their steps"), budgets
+
+    schemas = Settings.model_json_schema()["properties"]
+    for group, names in groupby(Settings.model_fields, lambda name: declared(name)["group"]):
+        rows: list[tuple[str, ...]] = []
+        for name in names:
+            default = _inline(schemas[name]["default"])
+            for backbone, own in presets()["default"].items():
+                if name in own and _inline(own[name]) != _inline(schemas[name]["default"]):
+                    default += f" ({backbone}: {_inline(own[name])})"
+            rows.append((name, default, _allowed(schemas[name]), schemas[name]["description"]))
+        yield f"Settings: {group}", ("Name", "Default", "Values", "Meaning"), rows
+
+
+def show() -> None:
+    console = Console(markup=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 200
+    for title, header, rows in _sections():
+        table = Table(*header, title=title, title_justify="left", box=box.SIMPLE_HEAD)
+        table.columns[0].no_wrap = True
+        for row in rows:
+            table.add_row(*row)
+        console.print(table)
+
+
+def markdown() -> str:
+    lines = [
+        "# Reference",
+        "",
+        "Written by `ugtc list --markdown`. [Training](training.md) says how settings combine.",
+    ]
+    for title, header, rows in _sections():
+        lines += ["", f"## {title}", "", f"| {' | '.join(header)} |", "|---" * len(header) + "|"]
+        lines += [f"| `{name}` | {' | '.join(rest)} |" for name, *rest in rows]
+    return "\n".join(lines) + "\n"

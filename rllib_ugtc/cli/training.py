@@ -1,0 +1,120 @@
+"""`ugtc train` and `ugtc resume`."""
+
+import re
+import shlex
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+from rllib_ugtc.cli.progress import progress_bar
+from rllib_ugtc.envs.source import EnvSource
+from rllib_ugtc.envs.stepper import EnvError
+from rllib_ugtc.errors import InputError
+from rllib_ugtc.runs import checkpoint
+from rllib_ugtc.runs.curve import PICTURE
+from rllib_ugtc.runs.folder import CONFIG, SUMMARY, check_unused
+from rllib_ugtc.settings.reading import parse_yaml, read_mapping
+from rllib_ugtc.settings.resolve import resolve
+from rllib_ugtc.settings.schema import Settings
+
+
+def train(
+    flags: dict[str, str | None],
+    file: Path | None,
+    assignments: list[str],
+    out: Path | None,
+    *,
+    preset: bool,
+) -> None:
+    from_file = read_mapping(file) if file else {}
+    typed = dict(map(_assignment, assignments))
+    for name, value in flags.items():
+        if value is not None and typed.setdefault(name, value) is not value:
+            raise InputError(f"{name} is given both by --set and as {value!r}; keep one of them")
+    sources = {name: str(file) for name in from_file if name not in typed}
+    settings = resolve(from_file | typed, preset=preset, sources=sources)
+    EnvSource.find(settings.env, settings.env_config)
+    if out:
+        check_unused(out)
+    _run(settings, out or _free_folder(settings), resume=False)
+
+
+def resume(run: Path, steps: str | None) -> None:
+    if not (run / CONFIG).is_file():
+        raise InputError(f"{run} is not a run folder: it has no {CONFIG}")
+    given = read_mapping(run / CONFIG)
+    sources = {name: str(run / CONFIG) for name in given if not (steps and name == "steps")}
+    settings = resolve(given | ({"steps": steps} if steps else {}), preset=False, sources=sources)
+    if checkpoint.series(run) and (run / SUMMARY).exists():
+        reached = checkpoint.load(run, groups=["model"]).progress["env_steps"]
+        if reached >= settings.steps:
+            print(f"{run} is finished, at {reached:,} steps; to go on, give a larger --steps")
+            return
+    _run(settings, run, resume=True)
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals or not value.strip():
+        raise InputError(f"--set {text} is not of the form KEY=VALUE, as in --set lr=3e-4")
+    return name.strip(), parse_yaml(value, f"--set {text}")
+
+
+def _free_folder(settings: Settings) -> Path:
+    name = re.sub(r"[^\w.-]", "_", f"{settings.method}_{settings.env}_seed{settings.seed}")
+    paths = (Path("runs", name if n == 1 else f"{name}_{n}") for n in count(1))
+    return next(path for path in paths if not path.exists())
+
+
+def _run(settings: Settings, out: Path, *, resume: bool) -> None:
+    from rllib_ugtc.rllib.config import UGTCConfig
+
+    given = settings.as_dict() | {"run_dir": out, "resume": resume}
+    algorithm = UGTCConfig(preset=False).update_from_dict(given).build_algo()
+    progress = algorithm.progress
+    with _interruption() as interrupted:
+        try:
+            with progress_bar(settings, progress) as show:
+                while progress.env_steps < settings.steps and not interrupted.is_set():
+                    algorithm.train()
+                    show()
+            summary = algorithm.recorder.summary
+            if summary is None and not interrupted.is_set():
+                summary = algorithm.finish()
+        except (EnvError, FloatingPointError) as error:
+            sys.exit(f"ugtc: {getattr(error, 'cause', error)}")
+        finally:
+            algorithm.stop()
+    if summary is None:
+        command = shlex.join(["ugtc", "resume", str(out)])
+        sys.exit(f"Stopped and saved at {progress.env_steps:,} steps. To continue: {command}")
+    print(
+        f"Score       {summary['eval_return_mean']:.1f} ± {summary['eval_return_std']:.1f} "
+        f"over {summary['eval_episodes']} fresh episodes\n"
+        f"Training    {summary['env_steps']:,} steps in {summary['train_seconds']:.1f} s\n"
+        f"Run folder  {out}\n"
+        f"Curve       {out / PICTURE}"
+    )
+
+
+@contextmanager
+def _interruption() -> Iterator[Event]:
+    """The first Ctrl-C or SIGTERM asks for a stop after the iteration. A second stops at once."""
+    interrupted = Event()
+
+    def handle(*_: object) -> None:
+        if interrupted.is_set():
+            raise KeyboardInterrupt
+        interrupted.set()
+
+    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield interrupted
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

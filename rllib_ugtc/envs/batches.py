@@ -1,0 +1,64 @@
+"""Batches of ordinary Gymnasium envs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+
+class EnvList(VectorEnv):
+    """Any envs, stepped in turn. Observations come as a list, and infos are dropped.
+
+    `SyncVectorEnv` would merge infos and copy observations twice, which costs more than a step
+    of a classic-control task.
+    """
+
+    metadata = {"autoreset_mode": AutoresetMode.DISABLED}  # noqa: RUF012
+
+    def __init__(self, envs: Sequence[gym.Env]) -> None:
+        self.envs, self.num_envs = list(envs), len(envs)
+        self.single_observation_space = envs[0].observation_space
+        self.single_action_space = envs[0].action_space
+        self.observations: list[Any] = [None] * len(envs)
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        chosen = np.flatnonzero(options["reset_mask"]) if options else range(self.num_envs)
+        for index in chosen:
+            self.observations[index], _ = self.envs[index].reset(seed=seed and seed[index])
+        return self.observations, {}
+
+    def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict]:
+        each = actions.tolist() if actions.ndim == 1 else actions
+        results = [env.step(action) for env, action in zip(self.envs, each, strict=True)]
+        observations, rewards, terminated, truncated, _ = zip(*results, strict=True)
+        self.observations = list(observations)
+        return (
+            self.observations,
+            np.array(rewards, np.float64).reshape(self.num_envs),
+            np.array(terminated, bool).reshape(self.num_envs),
+            np.array(truncated, bool).reshape(self.num_envs),
+            {},
+        )
+
+    def close_extras(self, **kwargs: Any) -> None:
+        for env in self.envs:
+            env.close()
+
+
+class CartPoles(CartPoleVectorEnv):
+    """Gymnasium's vectorised CartPole, with resets left to the caller."""
+
+    metadata = {"autoreset_mode": AutoresetMode.DISABLED}  # noqa: RUF012
+    state: Any
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        if not options:
+            return super().reset(seed=seed and seed[0])
+        ended = options["reset_mask"]
+        self.state[:, ended] = self.np_random.uniform(self.low, self.high, (4, ended.sum()))
+        self.steps[ended] = 0
+        self.prev_done[ended] = False
+        return self.state.T.astype(np.float32), {}

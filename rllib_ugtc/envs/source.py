@@ -1,0 +1,119 @@
+"""From an env's name to a batch of it, on the fastest path that it has."""
+
+import importlib
+import inspect
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator, parse_env_id
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from rllib_ugtc.envs.batches import CartPoles, EnvList
+from rllib_ugtc.envs.bullet import BULLET_TASKS, make_bullet
+from rllib_ugtc.envs.quiet import quiet
+from rllib_ugtc.errors import InputError, unknown
+
+_CARTPOLE = "gymnasium.envs.classic_control.cartpole:CartPoleVectorEnv"
+_OWN_ENVS = "For an env of your own, give `module:Id`, where importing the module registers it."
+
+
+class EnvConfig(dict[str, Any]):
+    """What an env class or creator is called with: `env_config`, with RLlib's two indices."""
+
+    worker_index = vector_index = 0
+
+
+@dataclass
+class EnvSource:
+    """All it takes to build an env in another process, where it may not be registered."""
+
+    name: str
+    maker: EnvSpec | Callable[..., gym.Env]
+    config: dict[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def find(name: str, config: dict[str, Any]) -> "EnvSource":
+        """Look up a Gymnasium id, `module:Id` or `module:Class`."""
+        module, _, key = name.rpartition(":")
+        if module:
+            try:
+                home = importlib.import_module(module)
+            except ModuleNotFoundError as error:
+                raise InputError(f"cannot import '{module}' for env '{name}': {error}") from None
+            if key not in gym.registry and isinstance(getattr(home, key, None), type):
+                return EnvSource(name, getattr(home, key), config)
+        if key not in gym.registry:
+            with quiet():
+                importlib.import_module("pybullet_envs_gymnasium")
+        if key not in gym.registry:
+            versions = [known for known in gym.registry if parse_env_id(known)[1] == key]
+            raise unknown("env", key, versions[-1:] or gym.registry, _OWN_ENVS)
+        return EnvSource(name, gym.registry[key], config)
+
+    @property
+    def time_limit(self) -> int | None:
+        declared = self.maker.max_episode_steps if isinstance(self.maker, EnvSpec) else None
+        return self.config.get("max_episode_steps", declared)
+
+    @property
+    def uses_pybullet(self) -> bool:
+        return "pybullet" in str(getattr(self.maker, "entry_point", ""))
+
+    def batch(self, count: int, worker: int = 0) -> VectorEnv:
+        try:
+            return self._vectorized(count) or EnvList([self.one(worker, i) for i in range(count)])
+        except (gym.error.DependencyNotInstalled, ModuleNotFoundError) as error:
+            raise InputError(f"{self.name} needs a package that is missing: {error}") from None
+
+    def one(self, worker: int = 0, index: int = 0, **extra: Any) -> gym.Env:
+        if isinstance(self.maker, EnvSpec):
+            self._check_config(self.maker)
+            with quiet() if self.uses_pybullet else nullcontext():
+                return gym.make(self.maker, disable_env_checker=True, **self.config | extra)
+        parameters = list(inspect.signature(self.maker).parameters)
+        if isinstance(self.maker, type) and not any(
+            word in name for name in parameters[:1] for word in ("config", "cfg", "context")
+        ):
+            env = self.maker(**self.config | extra)  # Gymnasium's convention, and below RLlib's
+        else:
+            config = EnvConfig(self.config | extra)
+            config.worker_index, config.vector_index = worker, index
+            env = self.maker(config)
+        if hasattr(env, "possible_agents") or not isinstance(env, gym.Env):
+            raise InputError(
+                f"{self.name} is a {type(env).__name__}, not a single-agent gymnasium.Env; "
+                "multi-agent and vector envs are not supported here"
+            )
+        return env
+
+    def _vectorized(self, count: int) -> VectorEnv | None:
+        spec = self.maker
+        if not isinstance(spec, EnvSpec) or spec.additional_wrappers:
+            return None
+        if spec.id in BULLET_TASKS and not self.config:
+            return make_bullet(spec.id, count)
+        entry: Any = CartPoles if spec.vector_entry_point == _CARTPOLE else spec.vector_entry_point
+        if entry is None:
+            return None
+        entry = load_env_creator(entry) if isinstance(entry, str) else entry
+        if getattr(entry, "metadata", {}).get("autoreset_mode") != AutoresetMode.DISABLED:
+            return None
+        self._check_config(spec)
+        limit = {"max_episode_steps": spec.max_episode_steps} if spec.max_episode_steps else {}
+        return entry(num_envs=count, **spec.kwargs | limit | self.config)
+
+    def _check_config(self, spec: EnvSpec) -> None:
+        if not self.config or spec.entry_point is None:
+            return
+        entry = spec.entry_point
+        with quiet():
+            creator = load_env_creator(entry) if isinstance(entry, str) else entry
+        parameters = inspect.signature(creator).parameters
+        if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
+            known = [*parameters, "max_episode_steps"]
+            for key in self.config:
+                if key not in known:
+                    raise unknown(f"env_config key for {self.name}", key, known)

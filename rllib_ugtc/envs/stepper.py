@@ -1,0 +1,95 @@
+"""A batch of envs as a policy meets it: flat observations, checked, and episodes tallied."""
+
+import math
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from rllib_ugtc.envs.quiet import quiet
+from rllib_ugtc.envs.source import EnvSource
+from rllib_ugtc.envs.spaces import ActionCodec, ObservationCodec, describe
+
+
+class EnvError(RuntimeError):
+    """An env gave something that cannot be learned from."""
+
+
+class Step(NamedTuple):
+    reached: np.ndarray  # [N, features]: where the action led, before any reset
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray  # never together with `terminated`
+    ended: np.ndarray | None  # either of the two; None if no episode ended
+
+
+@dataclass
+class Episodes:
+    """Finished episodes, in order of their ending."""
+
+    returns: list[float] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    envs: list[int] = field(default_factory=list)
+
+
+class Stepper:
+    observations: np.ndarray  # [N, features]: what the next actions answer
+
+    def __init__(self, source: EnvSource, count: int, worker: int = 0) -> None:
+        self.name, self.count = source.name, count
+        self.envs = source.batch(count, worker)
+        self.observation_codec = ObservationCodec(describe(self.envs.single_observation_space))
+        self.action_codec = ActionCodec(describe(self.envs.single_action_space))
+        self.returns, self.lengths = np.zeros(count), np.zeros(count, np.int64)
+        self.finished = Episodes()
+        self.clock = 0
+        self.chatty = source.uses_pybullet  # it prints as it connects, in the first reset
+
+    def reset(self, seeds: list[int]) -> None:
+        self.returns[:], self.lengths[:], self.finished = 0, 0, Episodes()
+        with quiet() if self.chatty else nullcontext():
+            self.observations = self._observed(self.envs.reset(seed=seeds)[0])  # type: ignore[arg-type]
+
+    def step(self, actions: np.ndarray, limit: int | None = None) -> Step:
+        """Take the policy's actions, and reset each env whose episode ends or reaches `limit`."""
+        raw, rewards, terminated, truncated, _ = self.envs.step(self.action_codec.decode(actions))
+        self.clock += 1
+        self.observations = reached = self._observed(raw)
+        self._check("reward", rewards)
+        self.returns += rewards
+        self.lengths += 1
+        if limit is not None:
+            truncated = truncated | (self.lengths >= limit)
+        ended = terminated | truncated
+        if not ended.any():
+            return Step(reached, rewards, terminated, truncated, None)
+        self.finished.returns += self.returns[ended].tolist()
+        self.finished.lengths += self.lengths[ended].tolist()
+        self.finished.envs += np.flatnonzero(ended).tolist()
+        self.returns[ended], self.lengths[ended] = 0, 0
+        self.observations = self._observed(self.envs.reset(options={"reset_mask": ended})[0])
+        return Step(reached, rewards, terminated, truncated & ~terminated, ended)
+
+    def take_finished(self) -> Episodes:
+        finished, self.finished = self.finished, Episodes()
+        return finished
+
+    def close(self) -> None:
+        self.envs.close()
+
+    def _observed(self, raw: object) -> np.ndarray:
+        observations = self.observation_codec.encode(raw)
+        self._check("observation", observations)
+        return observations
+
+    def _check(self, what: str, values: np.ndarray) -> None:
+        flat = values.ravel()
+        if math.isfinite(flat.dot(flat)):  # the cheapest call that reads every number
+            return
+        worst = np.unravel_index(np.argmax(np.abs(np.nan_to_num(flat, nan=np.inf))), values.shape)
+        index = f"[{worst[1]}]" if values.ndim > 1 else ""
+        raise EnvError(
+            f"{self.name}: {what}{index} of env {worst[0]} is {values[worst]} at its step "
+            f"{self.clock}; nothing was learned from it"
+        )

@@ -1,0 +1,84 @@
+"""Scores a policy on episodes of its own, leaving training's envs and random streams alone."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from rllib_ugtc.core import seeding
+from rllib_ugtc.core.model import Model
+from rllib_ugtc.envs.source import EnvSource
+from rllib_ugtc.envs.stepper import Stepper
+from rllib_ugtc.settings.schema import Settings
+
+MAX_ENVS = 10
+MAX_BULLET_ENVS = 2  # each holds 25 MiB
+
+
+def seed_globals(seed: int) -> None:
+    """Seed the process-wide generators, which many envs draw from in place of their own."""
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+@contextmanager
+def borrowed_globals(seed: int) -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    seed_globals(seed)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+@dataclass
+class Score:
+    returns: np.ndarray
+    lengths: np.ndarray
+
+    def as_dict(self) -> dict[str, float]:
+        return {
+            "return_mean": float(self.returns.mean()),
+            "return_std": float(self.returns.std()),
+            "length_mean": float(self.lengths.mean()),
+            "episodes": len(self.returns),
+        }
+
+
+class Evaluator:
+    """Plays the most likely actions. Each env owes a fixed number of episodes: taking the first
+    ones to finish would favour short episodes."""
+
+    def __init__(self, source: EnvSource, settings: Settings, episodes: int) -> None:
+        self.seed = settings.seed
+        self.limit = source.time_limit or settings.evaluation_max_episode_steps
+        count = min(episodes, MAX_BULLET_ENVS if source.uses_pybullet else MAX_ENVS)
+        self.quotas = (episodes + np.arange(count)) // count
+        with borrowed_globals(0):
+            self.stepper = Stepper(source, count)
+
+    def score(self, model: Model, *, fresh: bool = False) -> Score:
+        """Every call meets the same starts, so that scores compare. `fresh` takes others, on
+        which no policy was chosen as the best."""
+        stepper, owed = self.stepper, self.quotas.copy()
+        stream = seeding.Stream.FINAL_EVALUATION if fresh else seeding.Stream.EVALUATION
+        first, *seeds = seeding.seeds(self.seed, stream, count=1 + stepper.count)
+        kept = []
+        with borrowed_globals(first), torch.inference_mode():
+            stepper.reset(seeds)
+            while owed.any():
+                actions = model.act(torch.from_numpy(stepper.observations)).numpy()
+                if stepper.step(actions, self.limit).ended is not None:
+                    done = stepper.take_finished()
+                    for env, *outcome in zip(done.envs, done.returns, done.lengths, strict=True):
+                        if owed[env]:
+                            owed[env] -= 1
+                            kept.append(outcome)
+        return Score(*np.array(kept).T)
+
+    def close(self) -> None:
+        self.stepper.close()

@@ -1,0 +1,104 @@
+"""An Algorithm's state as a checkpoint, through each of RLlib's and Tune's doors."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import pyarrow.fs
+from ray import cloudpickle
+from ray.tune import Checkpoint as TuneCheckpoint
+
+from rllib_ugtc.errors import InputError
+from rllib_ugtc.rllib.config import UGTCConfig
+from rllib_ugtc.runs import checkpoint
+from rllib_ugtc.runs.checkpoint import Checkpoint
+from rllib_ugtc.runs.files import replacing
+
+Location = str | os.PathLike[str] | TuneCheckpoint
+
+
+class Checkpointing:
+    """Replaces RLlib's nested pickles. A subclass gives `snapshot` and `restore_snapshot`."""
+
+    config: UGTCConfig
+    CLASS_AND_CTOR_ARGS_FILE_NAME: str
+
+    def snapshot(self) -> Checkpoint:
+        raise NotImplementedError
+
+    def restore_snapshot(self, saved: Checkpoint) -> None:
+        raise NotImplementedError
+
+    def get_state(self, *_: Any, **__: Any) -> dict[str, Any]:
+        return vars(self.snapshot())
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.restore_snapshot(Checkpoint(**state))
+
+    def save_to_path(self, path: Any = None, *, filesystem: Any = None) -> str:
+        """Write a checkpoint into a folder or under a URI, and return where."""
+        path = os.fspath(path or tempfile.mkdtemp(prefix="checkpoint_"))
+        if filesystem is not None or "://" in path:
+            target, inside = (
+                (filesystem, path) if filesystem else pyarrow.fs.FileSystem.from_uri(path)
+            )
+            target.create_dir(inside)
+            with tempfile.TemporaryDirectory() as staging:
+                pyarrow.fs.copy_files(
+                    self.save_to_path(staging), inside, destination_filesystem=target
+                )
+            return path
+        folder = Path(path).expanduser().absolute()
+        checkpoint.save(self.snapshot(), folder / checkpoint.ALONE)
+        # Stock `Algorithm.from_checkpoint` finds the class by this pickle. We never read it.
+        config = {k: v for k, v in self.config.to_dict().items() if k not in ("run_dir", "resume")}
+        with replacing(folder / self.CLASS_AND_CTOR_ARGS_FILE_NAME) as draft:
+            recipe = {"class": type(self), "ctor_args_and_kwargs": ((config,), {})}
+            draft.write_bytes(cloudpickle.dumps(recipe))
+        return str(folder)
+
+    def restore_from_path(self, path: Location, *, filesystem: Any = None) -> None:
+        """Take a checkpoint's state. This Algorithm's own settings stay in force."""
+        with _local(path, filesystem) as local:
+            self.restore_snapshot(checkpoint.load(local))
+
+    @classmethod
+    def from_checkpoint(cls, path: Location, filesystem: Any = None, **settings: Any) -> Self:
+        """Rebuild from a checkpoint or a run folder, with `settings` changed. Runs no pickle."""
+        with _local(path, filesystem) as local:
+            saved = checkpoint.load(local)
+        config = UGTCConfig(preset=False).update_from_dict(saved.settings.as_dict() | settings)
+        algorithm = cls(config)  # type: ignore[call-arg]
+        algorithm.restore_snapshot(saved)
+        return algorithm
+
+    def save_checkpoint(self, checkpoint_dir: str) -> None:
+        self.save_to_path(checkpoint_dir)
+
+    def load_checkpoint(self, checkpoint_dir: str) -> None:
+        self.restore_from_path(checkpoint_dir)
+
+
+def check_fit(saved: checkpoint.Arrays, own: checkpoint.Arrays) -> None:
+    shapes = [{name: array.shape for name, array in arrays.items()} for arrays in (saved, own)]
+    for name in sorted(saved.keys() | own.keys()):
+        there, here = (side.get(name, "absent") for side in shapes)
+        if there != here:
+            raise InputError(
+                f"the checkpoint does not fit: {name} is {there} there and {here} here; use the "
+                "method, env and network sizes that it was trained with"
+            )
+
+
+@contextmanager
+def _local(path: Location, filesystem: Any) -> Iterator[str | os.PathLike[str]]:
+    if isinstance(path, str | os.PathLike):
+        if filesystem is None and "://" not in os.fspath(path):
+            yield path
+            return
+        path = TuneCheckpoint(os.fspath(path), filesystem)
+    with path.as_directory() as folder:
+        yield folder

@@ -1,0 +1,127 @@
+"""A checkpoint is one safetensors file: arrays in named groups, and JSON in its header."""
+
+import json
+import logging
+import os
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from rllib_ugtc.errors import InputError
+from rllib_ugtc.runs.files import replacing
+from rllib_ugtc.settings.schema import Settings
+
+FORMAT_VERSION = 1
+ALONE = "checkpoint.safetensors"  # its name in a folder that holds nothing else
+BEST = "best.safetensors"
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass
+class Checkpoint:
+    settings: Settings
+    observation_space: dict[str, Any]
+    action_space: dict[str, Any]
+    progress: dict[str, Any]  # counters and the like, as plain JSON
+    arrays: dict[str, Arrays]  # by group; "model" is all that acting needs
+
+
+class DamagedError(InputError):
+    """A file is not a whole checkpoint."""
+
+
+def name_at(env_steps: int) -> str:
+    return f"step_{env_steps:012d}.safetensors"
+
+
+def series(run: Path) -> list[Path]:
+    """A run folder's checkpoints, the newest first, without the best one."""
+    return sorted((run / "checkpoints").glob("step_*.safetensors"), reverse=True)
+
+
+def save(saved: Checkpoint, file: Path) -> None:
+    content = json.dumps(
+        {
+            "settings": saved.settings.as_dict(),
+            "observation_space": saved.observation_space,
+            "action_space": saved.action_space,
+            "progress": saved.progress,
+            "checksums": {group: _checksum(arrays) for group, arrays in saved.arrays.items()},
+        }
+    )
+    header = {"format_version": str(FORMAT_VERSION), "content": content, "crc": _crc(content)}
+    flat = {
+        f"{group}/{name}": np.asarray(array, order="C")
+        for group, arrays in saved.arrays.items()
+        for name, array in arrays.items()
+    }
+    with replacing(file) as draft:
+        try:
+            save_file(flat, draft, header)
+        except SafetensorError as error:
+            raise OSError(f"cannot write {file}: {error}") from None
+
+
+def load(
+    path: str | os.PathLike[str], *, best: bool = False, groups: Sequence[str] | None = None
+) -> Checkpoint:
+    """Read a checkpoint, a folder that holds one, or the newest whole one of a run folder."""
+    path = Path(path).expanduser()
+    if best:
+        files = [path / "checkpoints" / BEST]
+    else:
+        files = [path] if path.is_file() else [*series(path), path / ALONE]
+    files = [file for file in files if file.is_file()]
+    if not files:
+        what = "best checkpoint" if best else "checkpoint"
+        raise InputError(f"{path} holds no {what}" if path.exists() else f"{path} does not exist")
+    for file in files[:-1]:
+        try:
+            return _read(file, groups)
+        except DamagedError as error:
+            logging.getLogger(__name__).warning("%s; using the checkpoint before it", error)
+    return _read(files[-1], groups)
+
+
+def _read(path: Path, groups: Sequence[str] | None) -> Checkpoint:
+    try:
+        with safe_open(path, "numpy") as file:
+            header = file.metadata() or {}
+            if (version := int(header["format_version"])) <= FORMAT_VERSION:
+                if _crc(header["content"]) != header["crc"]:
+                    raise ValueError("wrong checksum")
+                content = json.loads(header["content"])
+                checksums = content.pop("checksums")
+                arrays: dict[str, Arrays] = {g: {} for g in checksums if not groups or g in groups}
+                for key in file.keys():  # noqa: SIM118
+                    group, _, name = key.partition("/")
+                    if group in arrays:
+                        arrays[group][name] = file.get_tensor(key)
+                if any(_checksum(arrays[group]) != checksums[group] for group in arrays):
+                    raise ValueError("wrong checksum")
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise DamagedError(f"{path} is damaged, or is no checkpoint ({error})") from None
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}; upgrade rllib-ugtc"
+        )
+    return Checkpoint(Settings(**content.pop("settings")), arrays=arrays, **content)
+
+
+def _crc(text: str) -> str:
+    return str(zlib.crc32(text.encode()))
+
+
+def _checksum(arrays: Arrays) -> int:
+    checksum = 0
+    for name in sorted(arrays):
+        checksum = zlib.crc32(np.ascontiguousarray(arrays[name]).data, checksum)
+    return checksum

@@ -1,0 +1,87 @@
+"""A run folder, held by the one process that writes to it."""
+
+import fcntl
+import json
+import os
+import platform
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from rllib_ugtc.errors import InputError
+from rllib_ugtc.runs import checkpoint
+from rllib_ugtc.runs.checkpoint import Checkpoint
+from rllib_ugtc.runs.curve import draw_curve
+from rllib_ugtc.runs.files import write_text
+from rllib_ugtc.runs.logs import Logs
+from rllib_ugtc.settings.reading import to_yaml
+from rllib_ugtc.settings.schema import Settings
+
+CONFIG = "config.yaml"
+SUMMARY = "summary.json"
+
+_LIBRARIES = ("rllib-ugtc", "ray", "torch", "gymnasium", "numpy", "pybullet")
+
+
+def check_unused(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        mend = f"continue it with `ugtc resume {path}`, or " if (path / CONFIG).exists() else ""
+        raise InputError(f"{path} already exists and is not empty; {mend}choose another folder")
+
+
+class RunFolder:
+    logs: Logs
+
+    def __init__(self, path: Path, settings: Settings, *, resume: bool) -> None:
+        self.path, self.settings = path, settings
+        try:
+            if not resume:
+                check_unused(path)
+            path.mkdir(parents=True, exist_ok=True)
+            # The system drops this lock when the process ends, however it ends.
+            self._lock = os.open(path / ".lock", os.O_CREAT | os.O_RDWR, 0o666)
+        except OSError as error:
+            raise InputError(f"cannot write to {path}: {error.strerror}") from None
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._lock)
+            raise InputError(f"another process is writing to {path}; let it finish") from None
+
+    def begin(self, env_steps: int) -> None:
+        """Start recording at `env_steps`, forgetting whatever lies beyond."""
+        write_text(self.path / CONFIG, to_yaml(self.settings.as_dict()))
+        (self.path / SUMMARY).unlink(missing_ok=True)
+        for file in checkpoint.series(self.path):
+            if file.name > checkpoint.name_at(env_steps):
+                file.unlink()
+        if hasattr(self, "logs"):
+            self.logs.close()
+        self.logs = Logs(self.path, env_steps)
+
+    def save(self, saved: Checkpoint) -> None:
+        name = checkpoint.name_at(saved.progress["env_steps"])
+        checkpoint.save(saved, self.path / "checkpoints" / name)
+        for old in checkpoint.series(self.path)[self.settings.checkpoints_kept :]:
+            old.unlink()
+
+    def save_best(self, saved: Checkpoint) -> None:
+        checkpoint.save(saved, self.path / "checkpoints" / checkpoint.BEST)
+
+    def conclude(self, figures: dict[str, Any]) -> dict[str, Any]:
+        """Draw the curve, then write the summary, whose presence says that the run is over."""
+        settings = self.settings
+        draw_curve(self.path, f"{settings.method} on {settings.env}, seed {settings.seed}")
+        summary = {
+            "format_version": checkpoint.FORMAT_VERSION,
+            **{name: getattr(settings, name) for name in ("method", "env", "seed", "steps")},
+            **figures,
+            "versions": {"python": platform.python_version()} | {n: version(n) for n in _LIBRARIES},
+        }
+        write_text(self.path / SUMMARY, json.dumps(summary, indent=2) + "\n")
+        return summary
+
+    def close(self) -> None:
+        if hasattr(self, "logs"):
+            self.logs.close()
+        os.close(self._lock)

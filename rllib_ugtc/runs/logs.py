@@ -1,0 +1,112 @@
+"""A run's figures over env steps, as `metrics.csv` and as TensorBoard events."""
+
+import csv
+import io
+import math
+import struct
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import HistogramProto
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from rllib_ugtc.runs.files import replacing, write_text
+
+TABLE = "metrics.csv"
+EVENTS = "events.out.tfevents.0.ugtc"
+
+# Each column of the table, with its TensorBoard tag. The header is fixed, so a figure that first
+# appears late has its place.
+COLUMNS = {
+    "env_steps": None,
+    "train_seconds": None,
+    "wall_seconds": None,
+    "episode_return_mean": "episodes/return_mean",
+    "episode_len_mean": "episodes/length_mean",
+    "eval_return_mean": "evaluation/return_mean",
+    "eval_return_std": "evaluation/return_std",
+    "policy_loss": "losses/policy_loss",
+    "vf_loss": "losses/vf_loss",
+    "vf_explained_var": "losses/explained_variance",
+    "entropy": "policy/entropy",
+    "approx_kl": "policy/approx_kl",
+    "clip_fraction": "policy/clip_fraction",
+    "lr": "policy/lr",
+    "gate_mean": "gate/mean",
+    "disagreement": "gate/disagreement",
+    "steps_per_second": "speed/steps_per_second",
+}
+
+
+def read_table(run: Path) -> dict[str, np.ndarray]:
+    """The columns of a run's table, with NaN where a figure is absent."""
+    rows = _whole_rows(run / TABLE)
+    return {name: np.array([float(row.get(name) or "nan") for row in rows]) for name in COLUMNS}
+
+
+class Logs:
+    """Appends to both files, after dropping what they hold beyond `env_steps`."""
+
+    def __init__(self, run: Path, env_steps: int) -> None:
+        text = io.StringIO()
+        table = csv.DictWriter(text, COLUMNS, lineterminator="\n")
+        table.writeheader()
+        table.writerows(r for r in _whole_rows(run / TABLE) if int(r["env_steps"]) <= env_steps)
+        write_text(run / TABLE, text.getvalue())
+        self._table = (run / TABLE).open("a", encoding="utf-8")
+
+        kept = [record for step, record in _whole_records(run / EVENTS) if step <= env_steps]
+        with replacing(run / EVENTS) as draft:
+            draft.write_bytes(b"".join(kept))
+        self._events = RecordWriter((run / EVENTS).open("ab"))
+        if not kept:
+            self._emit(Event(wall_time=time.time(), file_version="brain.Event:2"))
+
+    def write(self, row: dict[str, float], gate_histogram: Sequence[int] | None) -> None:
+        present = {name: row[name] for name in COLUMNS if not math.isnan(row.get(name, math.nan))}
+        cells = {name: f"{value:.7g}" for name, value in present.items()}
+        cells["env_steps"] = str(row["env_steps"])
+        self._table.write(",".join(cells.get(name, "") for name in COLUMNS) + "\n")
+        self._table.flush()
+
+        event = Event(wall_time=time.time(), step=row["env_steps"])
+        for name, value in present.items():
+            if COLUMNS[name]:
+                event.summary.value.add(tag=COLUMNS[name], simple_value=value)
+        if gate_histogram:
+            edges = np.linspace(0, 1, len(gate_histogram) + 1)[1:].tolist()
+            count = sum(gate_histogram)
+            histogram = HistogramProto(
+                min=0, max=1, num=count, sum=count * row["gate_mean"],
+                bucket_limit=edges, bucket=gate_histogram,
+            )  # fmt: skip
+            event.summary.value.add(tag="gate/histogram", histo=histogram)
+        self._emit(event)
+
+    def close(self) -> None:
+        self._table.close()
+        self._events.close()
+
+    def _emit(self, event: Event) -> None:
+        self._events.write(event.SerializeToString())
+        self._events.flush()
+
+
+def _whole_rows(path: Path) -> list[dict[str, str]]:
+    """A killed run may leave part of a line at the end."""
+    text = path.read_text(encoding="utf-8") if path.exists() else ""
+    return list(csv.DictReader(text.split("\n")[:-1]))
+
+
+def _whole_records(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Each event's step and bytes. A record is its length (8), a CRC (4), the event, a CRC (4)."""
+    data, start = path.read_bytes() if path.exists() else b"", 0
+    while start + 12 <= len(data):
+        end = start + 16 + struct.unpack_from("<Q", data, start)[0]
+        if end > len(data):
+            return
+        yield Event.FromString(data[start + 12 : end - 4]).step, data[start:end]
+        start = end

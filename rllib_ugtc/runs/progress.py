@@ -1,0 +1,33 @@
+"""How far a run has come."""
+
+import math
+from dataclasses import dataclass, field
+
+WINDOW = 100
+
+
+@dataclass
+class Progress:
+    iteration: int = 0
+    env_steps: int = 0
+    episodes: int = 0
+    train_seconds: float = 0.0  # sampling and learning, without start-up or evaluation
+    wall_seconds: float = 0.0
+    best_return: float | None = None
+    returns: list[float] = field(default_factory=list)  # of the last WINDOW episodes
+    lengths: list[int] = field(default_factory=list)
+
+    def add_episodes(self, returns: list[float], lengths: list[int]) -> None:
+        self.episodes += len(returns)
+        self.returns = (self.returns + returns)[-WINDOW:]
+        self.lengths = (self.lengths + lengths)[-WINDOW:]
+
+
+def episode_figures(returns: list[float], lengths: list[int]) -> dict[str, float]:
+    """Under RLlib's names. NaN, as there, until an episode has ended."""
+    figures = {}
+    for name, values in (("return", returns), ("len", lengths)):
+        figures[f"episode_{name}_mean"] = sum(values) / len(values) if values else math.nan
+        figures[f"episode_{name}_min"] = min(values, default=math.nan)
+        figures[f"episode_{name}_max"] = max(values, default=math.nan)
+    return figures

@@ -1,0 +1,61 @@
+"""Decides, iteration by iteration, what goes into a run folder."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from rllib_ugtc.core.diagnostics import Diagnostics
+from rllib_ugtc.evaluation import Score
+from rllib_ugtc.runs.checkpoint import Checkpoint
+from rllib_ugtc.runs.folder import RunFolder
+from rllib_ugtc.runs.progress import Progress, episode_figures
+
+MAX_ROWS = 500  # a run of tiny iterations would otherwise spend its time logging
+
+
+class Recorder:
+    def __init__(self, folder: RunFolder, snapshot: Callable[[], Checkpoint]) -> None:
+        self.folder, self.snapshot = folder, snapshot
+        self.row_interval = -(-folder.settings.iterations // MAX_ROWS)
+        self.summary: dict[str, Any] | None = None
+
+    def begin(self, progress: Progress) -> None:
+        self.folder.begin(progress.env_steps)
+        self.saved_steps, self.saved_time = progress.env_steps, time.monotonic()
+
+    def record(self, progress: Progress, diagnostics: Diagnostics, score: Score | None) -> None:
+        settings = self.folder.settings
+        last = progress.iteration == settings.iterations
+        if score or last or progress.iteration % self.row_interval == 0:
+            row = {
+                **vars(progress),
+                **episode_figures(progress.returns, progress.lengths),
+                **diagnostics.scalars,
+                **_figures(score),
+                "steps_per_second": progress.env_steps / progress.train_seconds,
+            }
+            self.folder.logs.write(row, diagnostics.gate_histogram)
+        if score and (progress.best_return is None or score.returns.mean() >= progress.best_return):
+            progress.best_return = float(score.returns.mean())
+            self.folder.save_best(self.snapshot())
+        if time.monotonic() - self.saved_time >= settings.checkpoint_seconds:
+            self.save(progress)
+
+    def save(self, progress: Progress) -> None:
+        if progress.env_steps != self.saved_steps:
+            self.folder.save(self.snapshot())
+            self.saved_steps, self.saved_time = progress.env_steps, time.monotonic()
+
+    def conclude(self, progress: Progress, score: Score) -> dict[str, Any]:
+        """`score` is the final policy's, on fresh episodes."""
+        names = ("env_steps", "train_seconds", "wall_seconds")
+        self.summary = self.folder.conclude(
+            {name: getattr(progress, name) for name in names}
+            | _figures(score)
+            | {"best_eval_return_mean": progress.best_return}
+        )
+        return self.summary
+
+
+def _figures(score: Score | None) -> dict[str, float]:
+    return {f"eval_{name}": value for name, value in score.as_dict().items()} if score else {}

@@ -1,0 +1,1 @@
+"""Sweeps on Tune, their statistics and their report."""
