@@ -28,6 +28,7 @@ from rllib_ugtc.evaluation import Evaluator, Score
 from rllib_ugtc.rllib import instance, results
 from rllib_ugtc.rllib.checkpoints import Checkpointing, check_fit
 from rllib_ugtc.rllib.config import UGTCConfig
+from rllib_ugtc.rllib.learners import RemoteLearners
 from rllib_ugtc.rllib.module import UGTCRLModule, module_spec
 from rllib_ugtc.rllib.sampling import RemoteSampling
 from rllib_ugtc.runs import checkpoint
@@ -96,24 +97,35 @@ class UGTC(Checkpointing, Algorithm):
                 f"num_gpus_per_learner={settings.num_gpus_per_learner:g}, but torch finds no GPU "
                 "here; set it to 0, or install a CUDA build of torch"
             )
-        _, actors = config.bundles()
+        own, actors = config.bundles()
         if actors:
             # A mistake shows here at once, and as itself; from an actor it would do neither.
             probe = Stepper(self.source, 1)
             probe.close()
             Agent(settings, probe.observation_codec.description, probe.action_codec.description)
-            if instance.connect(actors):
-                self._exits.callback(ray.shutdown)
+            lease = instance.Lease(own, actors)
+            self._exits.callback(lease.close)
 
-        with instance.no_config_upload():
-            runners = self.env_runner_group = EnvRunnerGroup(
-                env_creator=self.source, config=workers, local_env_runner=False
-            )
-        self._remote = RemoteSampling(runners, settings) if settings.num_env_runners else None
-        self._exits.callback((self._remote or runners).stop)
-        spec = module_spec(settings, *runners.get_spaces()[DEFAULT_MODULE_ID])
-        self.learner_group = LearnerGroup(config=workers, module_spec=spec)
+        self._remote: RemoteSampling | None = None
+        if settings.num_env_runners:
+            self._remote = RemoteSampling(self.source, workers, lease)
+            self._exits.callback(self._remote.stop)
+            self.env_runner_group = self._remote.group
+            spaces = probe.envs.single_observation_space, probe.envs.single_action_space
+        else:
+            with instance.no_config_upload():
+                self.env_runner_group = EnvRunnerGroup(env_creator=self.source, config=workers)
+            self._exits.callback(self.env_runner_group.stop)
+            spaces = self.env_runner_group.get_spaces()[DEFAULT_MODULE_ID]
+        spec = module_spec(settings, *spaces)
+        self.learner_group = (
+            RemoteLearners(workers, spec, lease)
+            if settings.num_learners
+            else LearnerGroup(config=workers, module_spec=spec)
+        )
         self._exits.callback(self.learner_group.shutdown)
+        if self._remote:
+            self._remote.await_start()
 
         # A learner on this process's CPU lends its own module, and nothing needs copying.
         self._shared = not (settings.num_learners or settings.num_gpus_per_learner)
@@ -158,7 +170,7 @@ class UGTC(Checkpointing, Algorithm):
 
         rollout = join([harvest.rollout for harvest in harvests])
         lesson, *_ = self.learner_group.update(
-            batches=[rollout] * max(self.settings.num_learners, 1),
+            batch=rollout,
             timesteps={"num_env_steps_sampled_lifetime": progress.env_steps},
             iteration=progress.iteration,
             return_state=not self._shared,

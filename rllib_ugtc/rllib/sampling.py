@@ -2,82 +2,118 @@
 
 import logging
 import time
+from collections.abc import Collection
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import RayActorError
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
+from rllib_ugtc.envs.source import EnvSource
+from rllib_ugtc.rllib import instance
 from rllib_ugtc.rllib.runner import Harvest
 from rllib_ugtc.runs.checkpoint import Arrays
 from rllib_ugtc.settings.schema import Settings
 
 ATTEMPTS = 3
+CLOSING_SECONDS = 5
 
 
 class RemoteSampling:
-    """Calls the actors directly: `foreach_env_runner` would swallow an env's own exception."""
+    """Calls the actors directly: `foreach_env_runner` would swallow an env's own exception.
 
-    def __init__(self, group: EnvRunnerGroup, settings: Settings) -> None:
-        self.actors = list(group._worker_manager.actors().values())
-        self.settings = settings
-        self.ahead: tuple[int, list[Any]] | None = None  # the iteration being sampled, and calls
+    The constructor does not wait for the runners, so that learners can start meanwhile.
+    """
+
+    def __init__(self, source: EnvSource, config: AlgorithmConfig, lease: instance.Lease) -> None:
+        self.source, self.lease = source, lease
+        self.settings: Settings = config.settings
+        self.config = config.copy(copy_frozen=False)
+        self.config.validate_env_runners_after_construction = False
+        self.config.restart_failed_env_runners = False  # Ray's restart cannot be waited for
+        with instance.no_config_upload():
+            self.group = EnvRunnerGroup(
+                env_creator=source,
+                config=self.config,
+                local_env_runner=False,
+                pg_offset=lease.first_bundle - 1,
+            )
+        self.actors: dict[int, Any] = self.group._worker_manager.actors()  # numbered from 1
         self.restarts = 0
+        self._ahead: dict[int, Any] = {}  # calls for the rollouts of the next iteration
+        self._next = 0
+
+    def await_start(self, indices: Collection[int] | None = None) -> None:
+        pings = [self.actors[index].ping.remote() for index in indices or self.actors]
+        self.lease.await_start(pings, f"the runners of {self.settings.env}", self.settings)
 
     def collect(self, iteration: int, weights: Arrays) -> list[Harvest]:
         shared = ray.put(weights)
-        if self.ahead is None or self.ahead[0] != iteration:
-            self.ahead = self._request(iteration, shared)
-        calls = self.ahead[1]
-        # Queued before the wait, so that no runner idles between its two rollouts.
-        self.ahead = (
-            self._request(iteration + 1, shared) if self.settings.overlap_sampling else None
-        )
-        return [self._wait(index, call, iteration, shared) for index, call in enumerate(calls)]
+        calls = self._ahead if self._next == iteration else {}
+        self._ahead, self._next = {}, iteration + 1
+        harvests: dict[int, Harvest] = {}
+        for attempt in range(1, ATTEMPTS + 1):
+            missing = [index for index in self.actors if index not in harvests]
+            calls = calls or self._request(missing, iteration, shared)
+            if self.settings.overlap_sampling:
+                # Queued before the wait, so that no runner idles between its two rollouts.
+                self._ahead |= self._request(missing, self._next, shared)
+            faults = self._gather(calls, harvests)
+            if not faults:
+                break
+            if attempt == ATTEMPTS:
+                raise RuntimeError(f"{'; '.join(faults.values())}, {ATTEMPTS} times in a row")
+            self._replace(faults)
+            calls = {}
+        return [harvests[index] for index in self.actors]
 
     def restart_episodes(self) -> None:
-        self.ahead = None
-        ray.get([actor.restart_episodes.remote() for actor in self.actors])
+        self._ahead = {}
+        for actor in self.actors.values():
+            actor.restart_episodes.remote()
 
     def stop(self) -> None:
         """Let the runners close their envs, but do not wait long for one that hangs."""
-        if ray.is_initialized():
-            calls = [actor.stop.remote() for actor in self.actors]
-            ray.wait(calls, num_returns=len(calls), timeout=5)
-            for actor in self.actors:
+        if self.lease.alive:
+            calls = [actor.stop.remote() for actor in self.actors.values()]
+            ray.wait(calls, num_returns=len(calls), timeout=CLOSING_SECONDS)
+            for actor in self.actors.values():
                 ray.kill(actor)
 
-    def _request(self, iteration: int, weights: Any) -> tuple[int, list[Any]]:
-        return iteration, [actor.collect.remote(iteration, weights) for actor in self.actors]
+    def _request(self, indices: list[int], iteration: int, weights: Any) -> dict[int, Any]:
+        return {index: self.actors[index].collect.remote(iteration, weights) for index in indices}
 
-    def _wait(self, index: int, call: Any, iteration: int, weights: Any) -> Harvest:
-        actor, timeout = self.actors[index], self.settings.sample_timeout_s
-        for _ in range(ATTEMPTS):
+    def _gather(self, calls: dict[int, Any], harvests: dict[int, Harvest]) -> dict[int, str]:
+        """Add what arrives in time to `harvests`, and say what became of the other runners."""
+        timeout = self.settings.sample_timeout_s
+        deadline = time.monotonic() + timeout
+        waiting, faults = {call: index for index, call in calls.items()}, {}
+        while waiting:
+            ready, _ = ray.wait(list(waiting), timeout=max(deadline - time.monotonic(), 0))
+            if not ready:
+                break
+            index = waiting.pop(ready[0])
             try:
-                return ray.get(call, timeout=timeout)
-            except RayTaskError:
-                raise
-            except ray.exceptions.GetTimeoutError:
-                fault = f"gave no rollout within sample_timeout_s={timeout:g}"
-                ray.kill(actor, no_restart=False)
-            except RayActorError:
-                fault = "died"
-            fault = f"runner {index + 1} of {self.settings.env} {fault}"
+                harvests[index] = instance.fetch(ready[0])
+            except (RayActorError, ray.exceptions.ObjectLostError):
+                faults[index] = "died"
+        hung = f"gave no rollout within sample_timeout_s={timeout:g}"
+        faults |= dict.fromkeys(waiting.values(), hung)
+        return {i: f"runner {i} of {self.settings.env} {fault}" for i, fault in faults.items()}
+
+    def _replace(self, faults: dict[int, str]) -> None:
+        for index, fault in faults.items():
             logging.getLogger(__name__).warning("%s; replacing it", fault)
+            ray.kill(self.actors[index])
+            self.actors[index] = self.group._make_worker(
+                env_creator=self.source,
+                validate_env=None,
+                worker_index=index,
+                num_workers=len(self.actors),
+                recreated_worker=True,
+                config=self.config,
+            )
+            self.group._worker_manager.set_actor_state(index, healthy=True)
             self.restarts += 1
-            self._await_restart(actor)
-            call = actor.collect.remote(iteration, weights)
-            if self.ahead:
-                self.ahead[1][index] = actor.collect.remote(self.ahead[0], weights)
-        raise RuntimeError(f"{fault}, {ATTEMPTS} times in a row")
-
-    def _await_restart(self, actor: Any) -> None:
-        deadline = time.monotonic() + max(self.settings.sample_timeout_s, 60)
-        while time.monotonic() < deadline:
-            try:
-                ray.get(actor.ping.remote(), timeout=5)
-                return
-            except (ray.exceptions.ActorUnavailableError, ray.exceptions.GetTimeoutError):
-                time.sleep(0.2)
-            except RayActorError:
-                return
+        self.await_start(faults)

@@ -1,0 +1,205 @@
+"""Remote learners: started together, joined in one process group, and rebuilt when one dies."""
+
+import logging
+import os
+import socket
+import uuid
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ray
+import torch.distributed
+from ray.exceptions import RayActorError
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.core import COMPONENT_LEARNER, COMPONENT_OPTIMIZER, COMPONENT_RL_MODULE
+from ray.rllib.core.learner.learner import Learner
+from ray.rllib.core.learner.learner_group import LearnerGroup
+from ray.rllib.core.learner.training_data import TrainingData
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.utils.actor_manager import FaultTolerantActorManager
+
+from rllib_ugtc.core.rollout import Rollout
+from rllib_ugtc.errors import InputError
+from rllib_ugtc.rllib import instance
+from rllib_ugtc.rllib.learner import Lesson
+from rllib_ugtc.settings.schema import Settings
+
+ATTEMPTS = 3
+ROLL_CALL_SECONDS = 5
+
+State = dict[str, Any]
+
+
+class RemoteLearners(LearnerGroup):
+    """A LearnerGroup that holds the newest state itself, so that a lost learner costs no work.
+
+    RLlib's own starts its actors through Ray Train, whose process group listens on every address,
+    sends the batch once to each learner, and cannot outlive any of them.
+    """
+
+    _is_shut_down = True  # so that the finaliser never calls into Ray
+
+    def __init__(self, config: AlgorithmConfig, spec: RLModuleSpec, lease: instance.Lease) -> None:
+        self.config, self._module_spec, self._lease = config, spec, lease
+        self._settings: Settings = config.settings
+        self._learner, self._ts_dropped = None, 0
+        self._workers: list[Any] = []
+        self._state: State = {}
+        self.restarts = 0
+        try:
+            self._start()
+            self._state = self._on_each(_state)[0]
+        except BaseException:
+            self.shutdown()
+            raise
+
+    def update(self, *, batch: Rollout, **arguments: Any) -> list[Lesson]:
+        """One update on `batch`, of which the object store gets one copy for all learners."""
+        lesson, self._state = self._on_each(_update, ray.put(batch), arguments)[0]
+        return [lesson]
+
+    def get_state(self, *_: Any, **__: Any) -> State:
+        return {COMPONENT_LEARNER: self._state}
+
+    def set_state(self, state: State) -> None:
+        self._state = self._on_each(_set_state, ray.put(state[COMPONENT_LEARNER]))[0]
+
+    def shutdown(self) -> None:
+        workers, self._workers = self._workers, []
+        if self._lease.alive:
+            for worker in workers:
+                ray.kill(worker)
+
+    def _start(self) -> None:
+        settings = self._settings
+        first = settings.num_env_runners
+        self._workers = [
+            ray.remote(self.config.learner_class)
+            .options(**self._lease.actor_options(first + rank))
+            .remote(config=self.config, module_spec=self._module_spec)
+            for rank in range(settings.num_learners)
+        ]
+        self._worker_manager = FaultTolerantActorManager(self._workers)
+        calls = [worker.apply.remote(_introduce, rank) for rank, worker in enumerate(self._workers)]
+        nodes = self._lease.await_start(calls, "the learners", settings)
+        if len(nodes) > 1:
+            host = self._workers[0].apply.remote(_host_meeting, len(set(nodes)) == 1)
+            self._call(_join, host)
+        self._call(_build, self._state)
+
+    def _on_each(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """Call every learner. If one has died, start them all anew from the state held here."""
+        for attempt in range(1, ATTEMPTS + 1):
+            try:
+                if not self._workers:
+                    self._start()
+                return self._call(function, *arguments)
+            except Exception as error:
+                # A survivor's broken all-reduce may be reported before the death that caused it.
+                died = isinstance(error, RayActorError) or self._any_dead()
+                self.shutdown()  # the others may be waiting in an all-reduce
+                if not died:
+                    raise
+                if attempt < ATTEMPTS:
+                    logging.getLogger(__name__).warning("a learner died; restarting the learners")
+                    self.restarts += 1
+                cause = error
+        raise RuntimeError(f"a learner died {ATTEMPTS} times in a row") from cause
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        calls = [worker.apply.remote(function, *arguments) for worker in self._workers]
+        results, waiting = {}, calls
+        while waiting:  # in order of arrival: after one's error, the others may never return
+            (call,), waiting = ray.wait(waiting)
+            results[call] = instance.fetch(call)
+        return [results[call] for call in calls]
+
+    def _any_dead(self) -> bool:
+        calls = [worker.apply.remote(bool) for worker in self._workers]
+        answered, _ = ray.wait(calls, num_returns=len(calls), timeout=ROLL_CALL_SECONDS)
+        try:
+            ray.get(answered)
+        except RayActorError:
+            return True
+        return False
+
+
+# What follows runs in the learners' processes.
+
+
+class Meeting(NamedTuple):
+    """Where the learners exchange addresses: in a file, or on a port of the first one's node."""
+
+    place: str
+    port: int | None = None
+
+
+def _introduce(learner: Learner, rank: int) -> str:
+    share = learner.config.settings.num_gpus_per_learner
+    if share and not torch.cuda.is_available():
+        raise InputError(
+            f"num_gpus_per_learner={share:g}, but torch finds no GPU on {socket.gethostname()}; "
+            "set it to 0, or install a CUDA build of torch there"
+        )
+    learner._learner_index = rank
+    return ray.get_runtime_context().get_node_id()
+
+
+def _host_meeting(learner: Learner, one_node: bool) -> Meeting:
+    if one_node:  # a TCPStore would ask the name server about each of its clients
+        session = ray._private.worker._global_node.get_session_dir_path()
+        return Meeting(str(Path(session, f"learners_{uuid.uuid4().hex}")))
+    address = ray.util.get_node_ip_address()
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family)  # torch's binds every address
+    port = listener.getsockname()[1]
+    learner.meeting_host = torch.distributed.TCPStore(
+        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    return Meeting(address, port)
+
+
+def _join(learner: Learner, meeting: Meeting) -> None:
+    settings: Settings = learner.config.settings
+    store: torch.distributed.Store
+    if meeting.port is None:
+        store = torch.distributed.FileStore(meeting.place, settings.num_learners)
+    else:
+        store = torch.distributed.TCPStore(meeting.place, meeting.port)
+    # Left alone, both libraries listen wherever the host's name leads.
+    if interface := instance.node_interface():
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    torch.distributed.init_process_group(
+        # NCCL refuses two ranks on one GPU.
+        "cpu:gloo,cuda:nccl" if settings.num_gpus_per_learner == 1 else "gloo",
+        store=store,
+        rank=learner._learner_index,
+        world_size=settings.num_learners,
+        timeout=timedelta(seconds=instance.patience(settings)),
+    )
+
+
+def _build(learner: Learner, state: State) -> None:
+    learner.build()
+    learner.set_state(state)
+
+
+def _update(
+    learner: Learner, rollout: Rollout, arguments: dict[str, Any]
+) -> tuple[Lesson, State] | None:
+    lesson = learner.update(training_data=TrainingData(batch=rollout), **arguments)
+    return None if learner._learner_index else (lesson, _state(learner))
+
+
+def _set_state(learner: Learner, state: State) -> State:
+    learner.set_state(state)
+    return _state(learner)
+
+
+def _state(learner: Learner) -> State:
+    """The first learner speaks for all."""
+    components = [COMPONENT_RL_MODULE, COMPONENT_OPTIMIZER]
+    return {} if learner._learner_index else learner.get_state(components)
