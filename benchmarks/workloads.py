@@ -1,0 +1,90 @@
+"""What is timed, and the ratios wanted."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Target(NamedTuple):
+    bar: float
+    goal: float
+
+
+Targets = dict[tuple[str, str], Target]  # by our contestant and its rival
+
+_PPO_TARGETS: Targets = {
+    ("ppo", "sb3-ppo"): Target(2.5, 3.5),
+    ("ugtc-ppo", "sb3-ppo"): Target(2, 3),
+    ("ugtc-ppo", "rllib-ppo"): Target(4, 6),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A task and the settings that every contestant gets. `targets` says who takes part."""
+
+    env: str
+    envs: int
+    length: int  # steps of each env in one iteration
+    minibatch: int
+    epochs: int
+    iterations: int  # timed ones, after one of warm-up
+    targets: Targets = field(default_factory=dict)
+    hiddens: tuple[int, ...] = (64, 64)
+    activation: str = "tanh"
+    lr: float = 3e-4
+    gamma: float = 0.99
+    lambda_: float = 0.95
+    clip: float = 0.2
+    grad_clip: float = 0.5
+    value_weight: float = 0.5
+
+    @property
+    def batch(self) -> int:
+        return self.envs * self.length
+
+    @property
+    def contestants(self) -> list[str]:
+        return list(
+            dict.fromkeys(name for side in zip(*self.targets, strict=True) for name in side)
+        )
+
+
+WORKLOADS = {
+    "cartpole": Workload(
+        "CartPole-v1",
+        envs=16,
+        length=128,
+        minibatch=256,
+        epochs=4,
+        iterations=8,
+        targets=_PPO_TARGETS,
+    ),
+    "walker": Workload(
+        "Walker2DBulletEnv-v0",
+        envs=16,
+        length=256,
+        minibatch=256,
+        epochs=10,
+        iterations=1,
+        # Bare physics caps this task near 3.6 times Stable-Baselines3.
+        targets={
+            ("ppo", "sb3-ppo"): Target(2.5, 3),
+            ("ugtc-ppo", "sb3-ppo"): Target(2, 2.7),
+            ("ugtc-ppo", "rllib-ppo"): Target(3.5, 4.5),
+        },
+    ),
+    "walker-zoo": Workload(
+        "Walker2DBulletEnv-v0",
+        envs=16,
+        length=512,
+        minibatch=128,
+        epochs=20,
+        iterations=1,
+        hiddens=(256, 256),
+        activation="relu",
+        lr=3e-5,
+        lambda_=0.9,
+        clip=0.4,
+        targets=_PPO_TARGETS | {("ppo", "sb3-ppo"): Target(2, 3.5)},
+    ),
+}
