@@ -1,0 +1,141 @@
+"""Finds the runs in a folder and reads them. A bad file is a remark on its run, never an error."""
+
+import json
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import PurePosixPath
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import yaml
+from pyarrow import csv
+from pydantic import ValidationError
+
+from rllib_ugtc.errors import InputError
+from rllib_ugtc.runs.folder import CONFIG, SUMMARY
+from rllib_ugtc.runs.logs import TABLE
+from rllib_ugtc.tune.report.folder import Folder
+from rllib_ugtc.tune.report.trial import Calibration, Identity, Listing, Status, Summary, Trial
+
+LISTING = "sweep.json"
+LISTING_VERSION = 1
+CALIBRATION = "calibration.json"
+CURVES = ("env_steps", "wall_seconds", "episode_return_mean", "eval_return_mean", "gate_mean")
+
+_FAULTS = (OSError, ValueError, RecursionError, yaml.YAMLError, pa.ArrowException)
+_YAML = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where it is built
+_T = TypeVar("_T")
+
+
+def read_trials(folder: Folder) -> tuple[list[Trial], list[str]]:
+    """Every trial that is listed or found, in the order of their folders, and any warnings."""
+    files = folder.files()
+    trials: dict[PurePosixPath, Trial] = {}
+    sweeps, warnings = set(), []
+    for path in sorted(path for path in files if path.name == LISTING):
+        try:
+            trials |= {trial.folder: trial for trial in _listed(folder, path)}
+            sweeps.add(path.parent)
+        except InputError:
+            raise
+        except _FAULTS as error:
+            warnings.append(f"{_fault(path, error)}, so trials may be missing without a mention.")
+
+    for place in {path.parent for path in files if path.name in (CONFIG, SUMMARY, TABLE)}:
+        if place not in trials and place / LISTING not in files:
+            trials[place] = Trial(place)
+    if not trials:
+        raise InputError(
+            f"{folder.location} holds no runs; give a folder that `ugtc sweep` or `ugtc train` "
+            "wrote, or one above it"
+        )
+
+    ordered = [trials[place] for place in sorted(trials)]
+    with ThreadPoolExecutor(16) as pool:  # hides an object store's delay
+        list(pool.map(lambda trial: _fill(trial, folder, files), ordered))
+    for trial in ordered:
+        if trial.sweep is None and sweeps.intersection(trial.folder.parents):
+            trial.set_aside(Status.UNLISTED, f"{LISTING} does not list it")
+    return ordered, warnings
+
+
+def _listed(folder: Folder, path: PurePosixPath) -> list[Trial]:
+    content = json.loads(folder.read(path))
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if isinstance(version, int) and version > LISTING_VERSION:
+        raise InputError(
+            f"{folder.locate(str(path))} has format version {version}, and this release reads up "
+            f"to {LISTING_VERSION}; upgrade rllib-ugtc"
+        )
+    trials = []
+    for entry in Listing.model_validate(content).trials:
+        place = path.parent / entry.folder
+        trials.append(Trial(place, path.parent, variant=entry.variant, chosen=entry.settings))
+        trials[-1].identify(entry)
+    return trials
+
+
+def _fill(trial: Trial, folder: Folder, files: set[PurePosixPath]) -> None:
+    def holds(name: str) -> bool:
+        return trial.folder / name in files
+
+    def load(name: str, parse: Callable[[bytes], _T]) -> _T | None:
+        try:
+            return parse(folder.read(trial.folder / name)) if holds(name) else None
+        except _FAULTS as error:
+            trial.remarks.append(_fault(name, error))
+            return None
+
+    trial.config = load(CONFIG, _config)
+    trial.summary = summary = load(SUMMARY, Summary.model_validate_json)
+    trial.metrics = load(TABLE, _metrics) or {}
+    trial.calibration = load(CALIBRATION, Calibration.model_validate_json)
+    if trial.sweep is None and (source := summary or trial.config):
+        trial.identify(Identity.model_validate(source, from_attributes=True))
+
+    if not holds(SUMMARY):
+        steps, _ = trial.series("env_steps", "env_steps")
+        reached = f"reached {steps[-1]:,.0f} steps" if len(steps) else "logged no steps"
+        trial.set_aside(Status.MISSING, f"no {SUMMARY}; {reached}")
+    elif summary is None:
+        trial.status = Status.DAMAGED
+    elif (summary.method, summary.seed) != (trial.method, trial.seed):
+        trial.set_aside(Status.DAMAGED, f"holds seed {summary.seed} of {summary.method} instead")
+    elif trial.sweep is None and trial.config is None:
+        trial.set_aside(Status.DAMAGED, f"without {CONFIG}, its settings are unknown")
+    elif summary.env_steps < summary.steps:
+        trial.set_aside(Status.STOPPED, f"at {summary.env_steps:,} of {summary.steps:,} steps")
+    else:
+        trial.status = Status.FINISHED
+        if not holds(TABLE):
+            trial.remarks.append(f"no {TABLE}, so no curves")
+
+
+def _config(data: bytes) -> dict[str, Any]:
+    config = yaml.load(data, _YAML)
+    Identity.model_validate(config)
+    return {str(name): value for name, value in config.items()}
+
+
+def _metrics(data: bytes) -> dict[str, np.ndarray]:
+    whole = data[: data.rfind(b"\n") + 1]  # a killed run may leave part of a line at the end
+    columns = csv.ConvertOptions(
+        column_types=dict.fromkeys(CURVES, pa.float64()),
+        include_columns=CURVES,
+        include_missing_columns=True,
+    )
+    table = csv.read_csv(pa.BufferReader(whole), csv.ReadOptions(use_threads=False), None, columns)
+    if not table.num_rows:
+        return {}
+    # Through a tensor, because a column's `to_numpy` spends half a second importing pandas.
+    block = table.combine_chunks().to_batches()[0].to_tensor(null_to_nan=True).to_numpy()
+    return dict(zip(CURVES, block.T, strict=True))
+
+
+def _fault(name: object, error: Exception) -> str:
+    reason = str(error).partition("\n")[0][:100]
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        reason = ": ".join([*map(str, first["loc"]), first["msg"]])
+    return f"{name} is damaged ({reason})"
