@@ -1,0 +1,130 @@
+"""`sweep.json`, and picking a sweep up from it and from its run folders."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from typing import Any
+
+from rllib_ugtc.errors import InputError
+from rllib_ugtc.runs.folder import CONFIG
+from rllib_ugtc.settings.reading import parse_yaml
+from rllib_ugtc.tune.legs import Leg
+from rllib_ugtc.tune.plan import Arm, Candidate, Trial
+from rllib_ugtc.tune.storage import Storage
+from rllib_ugtc.tune.sweep_file import SweepFile
+
+MANIFEST = "sweep.json"
+FORMAT_VERSION = 1
+
+# These say where and how safely a trial runs, not what it learns, so they may change on the way.
+INCIDENTAL = frozenset(
+    {"checkpoint_seconds", "checkpoints_kept", "sample_timeout_s", "num_threads"}
+    | {"num_cpus_per_env_runner", "num_cpus_per_learner", "num_gpus_per_learner"}
+)
+_STATE = ("values", "number", "history", "lineage", "donor")
+_MEND = "change it back, or give another --out"
+
+
+class Manifest:
+    def __init__(self, storage: Storage, file: SweepFile, arms: list[Arm]) -> None:
+        self.storage, self.file, self.arms = storage, file, arms
+        self.left_out = 0  # trials of an earlier version of the file
+        self._searches: dict[str, list[dict[str, Any]]] = {}
+
+    def restore(self) -> None:
+        """Bring the arms to where the storage says they are. Refuses to mix settings."""
+        earlier = self._read()
+        self._searches = earlier.get("searches", {})
+        rules = self._rules()
+        for key in rules | earlier.get("rules", {}) if earlier else ():
+            if (before := earlier.get("rules", {}).get(key)) != rules.get(key):
+                raise InputError(
+                    f"{key} was {json.dumps(before)} when {self.storage.location} began, and is "
+                    f"now {json.dumps(rules.get(key))}; {_MEND}"
+                )
+        for arm in self.arms:
+            known = {candidate.folder: candidate for candidate in arm.candidates}
+            saved = (Candidate(arm, **state) for state in self._searches.get(arm.name, []))
+            arm.candidates = list((known | {c.folder: c for c in saved}).values())
+        trials = [trial for arm in self.arms for trial in arm.trials]
+        with ThreadPoolExecutor(16) as pool:  # each read from an object store is a round trip
+            list(pool.map(self._inspect, trials))
+        listed = {entry["folder"] for entry in earlier.get("trials", [])}
+        self.left_out = len(listed - {trial.folder for trial in trials})
+
+    def save(self) -> None:
+        """Record the trials, and carry out the copies that PBT has decided on."""
+        self._write()  # first, so that a copy cut short is made again
+        copies = [c for arm in self.arms for c in arm.candidates if c.donor]
+        for candidate in copies:
+            for trial in candidate.trials:
+                self.storage.copy(f"{candidate.donor}/seed{trial.seed}", trial.folder)
+            candidate.donor = None
+        if copies:
+            self._write()
+
+    def _write(self) -> None:
+        if self._rules():
+            self._searches |= {
+                arm.name: [{key: getattr(c, key) for key in _STATE} for c in arm.candidates]
+                for arm in self.arms
+            }
+        trials = [
+            {
+                "folder": trial.folder,
+                "method": arm.method,
+                "env": arm.env,
+                "seed": trial.seed,
+                "variant": trial.candidate.label,
+                "settings": arm.variant | trial.candidate.values,
+            }
+            for arm in self.arms
+            for trial in arm.trials
+        ]
+        content = {"format_version": FORMAT_VERSION, "trials": trials}
+        content |= {"rules": self._rules(), "searches": self._searches}
+        self.storage.write(MANIFEST, json.dumps(content, indent=1).encode())
+
+    def _read(self) -> dict[str, Any]:
+        where = self.storage.location
+        if (text := self.storage.read(MANIFEST)) is None:
+            if self.storage.read(CONFIG) is not None and self.storage.names("checkpoints"):
+                raise InputError(f"{where} is the folder of a single run; give another --out")
+            return {}
+        try:
+            content = json.loads(text)
+            newer = content["format_version"] > FORMAT_VERSION
+        except (ValueError, KeyError, TypeError):
+            raise InputError(
+                f"{where}/{MANIFEST} is damaged; delete it, or give another --out"
+            ) from None
+        if newer:
+            raise InputError(f"{where} was written by a newer release; upgrade rllib-ugtc")
+        return content
+
+    def _rules(self) -> dict[str, Any]:
+        """What a search's past decisions rest on. Grids and random draws make none."""
+        file = self.file
+        if not file.scheduler and file.search_alg == "random":
+            return {}
+        keys = ["scheduler", "search_alg", "search_seed"]
+        if file.scheduler == "asha":
+            keys += ["rungs", "reduction_factor"]
+        if file.scheduler == "pbt":
+            keys += ["generations", "quantile_fraction", "num_samples", "seeds"]
+        search = {f"search: {name}": asdict(dimension) for name, dimension in file.search.items()}
+        return {key: getattr(file, key) for key in keys} | search
+
+    def _inspect(self, trial: Trial) -> None:
+        if trial.candidate.donor or not (text := self.storage.read(f"{trial.folder}/{CONFIG}")):
+            return
+        where = f"{self.storage.location}/{trial.folder}"
+        there = parse_yaml(text, f"{where}/{CONFIG}") or {}
+        free = INCIDENTAL | set(self.file.search if self.file.scheduler == "pbt" else ())
+        for name, value in trial.settings.as_dict().items():
+            if name not in free and there.get(name, value) != value:
+                raise InputError(
+                    f"{name} is now {value!r}, but {where} was run with {there[name]!r}; {_MEND}"
+                )
+        standing = Leg.of(trial).standing(lambda name: self.storage.read(f"{trial.folder}/{name}"))
+        trial.env_steps, trial.score = standing.env_steps, standing.score

@@ -1,0 +1,5 @@
+# Checks an installation or a cluster: eight short trials, about a minute on two cores.
+methods: [ppo, ugtc-ppo]
+envs: [CartPole-v1, Pendulum-v1]
+seeds: 2
+steps: 20k
