@@ -18,13 +18,13 @@ class Graphed(Generic[Result]):
     for the device. Its result is overwritten by the next call. On a CPU it is simply called.
     """
 
-    def __init__(self, step: Callable[..., Result]) -> None:
-        self.step = step
+    def __init__(self, step: Callable[..., Result], enabled: bool = True) -> None:
+        self.step, self.enabled = step, enabled
         self.calls: dict[object, int] = {}
         self.graphs: dict[object, tuple[torch.cuda.CUDAGraph, list[Tensor], Result]] = {}
 
     def __call__(self, *tensors: Tensor) -> Result:
-        if not tensors[0].is_cuda:
+        if not (self.enabled and tensors[0].is_cuda):
             return self.step(*tensors)
         shapes = tuple(tensor.shape for tensor in tensors)
         if shapes not in self.graphs:

@@ -72,21 +72,24 @@ class Model(nn.Module):
         logs = [self.distribution.log_prob(*self.policy(x), actions)[0] for x, actions in pieces]
         return torch.cat(logs).view_as(rollout.steps.rewards)
 
-    def estimate(self, rollout: Rollout, generator: torch.Generator | None = None) -> Estimate:
-        """Advantages and value targets, from one pass of all critics over the rollout."""
+    def rollout_values(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
+        """Of each step's state and of the one it reached, [critics, T, N], from a single pass."""
         length, envs, _ = rollout.observations.shape
         everything = torch.cat([rollout.observations.flatten(0, 1), rollout.final_observations])
         values = self.values(everything)
         along, final = values[:, : length * envs].view(-1, length, envs), values[:, length * envs :]
-        next_values = along[:, 1:].mT.masked_scatter(rollout.steps.truncated.T, final).mT
-        return self.critics.estimate(
-            rollout.steps,
-            along[:, :-1],
-            next_values,
-            self.spec.gamma,
-            self.returns.scale,
-            generator,
-        )
+        return along[:, :-1], along[:, 1:].mT.masked_scatter(rollout.steps.truncated.T, final).mT
+
+    def estimate(
+        self,
+        rollout: Rollout,
+        generator: torch.Generator | None = None,
+        values: tuple[Tensor, Tensor] | None = None,
+    ) -> Estimate:
+        """Advantages and value targets. `values` are `rollout_values`, if already at hand."""
+        now, after = values or self.rollout_values(rollout)
+        gamma, unit = self.spec.gamma, self.returns.scale
+        return self.critics.estimate(rollout.steps, now, after, gamma, unit, generator)
 
 
 def _distribution(spec: ModelSpec) -> Distribution:

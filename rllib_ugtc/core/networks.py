@@ -24,19 +24,20 @@ class StackedMLP(nn.Module):
         members: int,
         sizes: Sequence[int],
         activation: Activation,
-        output_gain: float,
-        generator: torch.Generator | None,
+        output_gain: float | None = None,
+        generator: torch.Generator | None = None,
     ) -> None:
+        """Weights start orthogonal or, with no `output_gain`, at zero: a place to copy into."""
         super().__init__()
-        self.members = members
-        self.activation = activation
+        self.members, self.sizes, self.activation = members, tuple(sizes), activation
         self.weights = nn.ParameterList()
         self.biases = nn.ParameterList()
         for layer, (inputs, outputs) in enumerate(pairwise(sizes), start=2):
-            weight = torch.empty(members, outputs, inputs)
-            for member in weight:
+            weight = torch.zeros(members, outputs, inputs)
+            if output_gain is not None:
                 gain = output_gain if layer == len(sizes) else math.sqrt(2)
-                nn.init.orthogonal_(member, gain, generator)  # type: ignore[arg-type]
+                for member in weight:
+                    nn.init.orthogonal_(member, gain, generator)
             self.weights.append(weight)
             self.biases.append(torch.zeros(members, outputs, 1))
         # Walking a ParameterList costs more than a small layer does.
@@ -75,13 +76,19 @@ class StackedMLP(nn.Module):
                 gradient = through(matmul(weight.mT, gradient), trace[layer])
 
 
-def chunks(batch: Tensor) -> tuple[Tensor, ...]:
-    return batch.split(CHUNK if batch.is_cpu else GPU_CHUNK, dim=-1)
+def chunks(batch: Tensor, shrink: int = 1) -> tuple[Tensor, ...]:
+    return batch.split((CHUNK if batch.is_cpu else GPU_CHUNK) // max(shrink, 1) or 1, dim=-1)
 
 
 class Flat(NamedTuple):
     values: Tensor
     gradient: Tensor
+
+    def split(self, at: int) -> tuple["Flat", "Flat"]:
+        head, tail = slice(at), slice(at, None)
+        return Flat(self.values[head], self.gradient[head]), Flat(
+            self.values[tail], self.gradient[tail]
+        )
 
 
 def flatten(parameters: Iterable[nn.Parameter]) -> Flat:

@@ -1,6 +1,7 @@
 """The on-policy update: PPO, with A2C as its one-epoch, unclipped case."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -8,8 +9,11 @@ from torch import Tensor, nn
 
 from rllib_ugtc.core import seeding
 from rllib_ugtc.core.advantages import Estimate
+from rllib_ugtc.core.chain import Chain
 from rllib_ugtc.core.diagnostics import Diagnostics, describe
 from rllib_ugtc.core.graphs import Graphed
+from rllib_ugtc.core.intervals import Evidence
+from rllib_ugtc.core.ledger import Bookkeeper
 from rllib_ugtc.core.model import Model
 from rllib_ugtc.core.networks import flatten
 from rllib_ugtc.core.optimizers import Optimizer
@@ -35,12 +39,23 @@ class PolicyGradient(nn.Module):
         self.model: Model
         self.spec, self.team = spec, team
         self.flat = flatten(model.parameters())
-        self.optimizer = Optimizer(spec.optimizer, self.flat, spec.grad_clip)
+        self.chain: Chain | None = None
+        optimized = self.flat
+        if spec.chain:
+            critics = sum(parameter.numel() for parameter in model.critics.parameters())
+            optimized, sampled = self.flat.split(-critics)
+            self.chain = Chain(model.critics.network, sampled, spec.chain, team)
+        self.optimizer = Optimizer(spec.optimizer, optimized, spec.grad_clip)
+        self.evidence: Evidence | None = None
+        if spec.kept_samples:
+            self.evidence = Evidence(model, spec.kept_samples).to(self.flat.values.device)
+            self.bookkeeper = Bookkeeper(self.evidence.ledger, spec.total_envs)
+            self.bookkeeper.to(self.flat.values.device)
         # These stay in place from one update to the next, as a CUDA graph needs.
         self._rates = self.flat.values.new_zeros(4)
         self._lr, self._low, self._high, self._entropy_coeff = self._rates
         self._inputs = self._columns = self.flat.values.new_zeros(0)
-        self._take_step = self._step
+        self._take_step = Graphed(self._step)
 
     def update(self, rollout: Rollout, rates: Rates, iteration: int) -> Diagnostics:
         """Learn from one rollout. All randomness follows from the seed and `iteration`."""
@@ -58,10 +73,26 @@ class PolicyGradient(nn.Module):
         estimate = rollout.estimate
         if estimate is None or unscaled:
             estimate = model.estimate(rollout, generator)
+        inputs, before = model.inputs(observations), self.flat.values.clone()
+
+        foretold, figures = estimate, {}
+        if self.chain:
+            targets = model.returns.standardize(estimate.targets).flatten(1)
+            errors = (estimate.targets - estimate.values).flatten(1) / model.returns.scale
+            figures = self.chain.advance(
+                inputs.T, targets, errors, rates.critic_lr, iteration, generator
+            )
+        if self.chain or self.evidence:
+            values = model.rollout_values(rollout)
+            if self.chain:  # the actor follows the newly sampled critic
+                estimate = model.estimate(rollout, generator, values)
+            if self.evidence:
+                now, after = (model.critics.long_horizon(v).mean(0) for v in values)
+                self.bookkeeper.enter(model, rollout, now, after, iteration + 1)
+                self.evidence.pool.offer(model, iteration + 1)
         model.critics.track(estimate)
 
-        self._load(model.inputs(observations), rollout, estimate, rates)
-        before = self.flat.values.clone()
+        self._load(inputs, rollout, estimate, rates)
         orders = [torch.randperm(len(rollout), generator=generator) for _ in range(spec.num_epochs)]
         for order in torch.stack(orders).to(device, non_blocking=True):
             for minibatch in order.split(spec.minibatch_size or len(rollout)):
@@ -75,7 +106,8 @@ class PolicyGradient(nn.Module):
 
         return describe(
             model,
-            estimate,
+            replace(estimate, values=foretold.values, targets=foretold.targets),
+            **figures,
             policy_loss=-last.surrogate,
             entropy=model.distribution.entropy(last.actor[-1][0], last.actor[-2][0]),
             approx_kl=last.log_ratio.expm1() - last.log_ratio,
@@ -99,7 +131,7 @@ class PolicyGradient(nn.Module):
             self._inputs = inputs.new_empty(inputs.T.shape)
             self._columns = inputs.new_empty(len(advantages), sum(self._rows))
             # A collective call is left out of graphs: it would tie the learners' captures together.
-            self._take_step = Graphed(self._step) if self.team.size == 1 else self._step
+            self._take_step = Graphed(self._step, enabled=self.team.size == 1)
         self._inputs.copy_(inputs.T)
         self._columns.copy_(torch.cat(rows).T)
         clip = math.inf if rates.clip_param is None else rates.clip_param
@@ -110,7 +142,7 @@ class PolicyGradient(nn.Module):
 
             -min(ratio * A, clip(ratio) * A) - entropy_coeff * H + vf_loss_coeff * sum (V - R)^2
 
-        where the sum is over the critics.
+        where the sum is over the critics, unless a chain moves them.
         """
         model, weight = self.model, 1 / len(minibatch)
         mine = self.team.share(minibatch)
@@ -127,11 +159,12 @@ class PolicyGradient(nn.Module):
         at_log_probs = gain.masked_fill(gain > clipped, 0).mul_(-weight)
         model.actor.backward(actor, backward(at_log_probs, self._entropy_coeff * -weight)[None])
 
-        network = model.critics.network
-        critics = network.trace(inputs)
-        errors = critics[-1].sub_(targets[:, None])
-        network.backward(critics, errors.mul_(2 * self.spec.vf_loss_coeff * weight))
+        if self.spec.chain is None:
+            network = model.critics.network
+            critics = network.trace(inputs)
+            errors = critics[-1].sub_(targets[:, None])
+            network.backward(critics, errors.mul_(2 * self.spec.vf_loss_coeff * weight))
 
-        self.team.sum_(self.flat.gradient)
+        self.team.sum_(self.optimizer.flat.gradient)
         self.optimizer.step(self._lr)
         return _Step(actor, log_ratio, torch.minimum(gain, clipped))

@@ -6,6 +6,8 @@ from typing import Any, Literal, TypeVar
 Activation = Literal["tanh", "relu", "elu"]
 GateMode = Literal["uncertainty", "constant", "shuffled", "inverted"]
 OptimizerName = Literal["adam", "rmsprop", "sgd"]
+SamplerName = Literal["sghmc", "sgld"]
+WeightEstimator = Literal["none", "monte_carlo", "kernel"]
 
 Spec = TypeVar("Spec")
 
@@ -49,6 +51,20 @@ class ModelSpec:
 
 
 @dataclass(frozen=True)
+class ChainSpec:
+    sampler: SamplerName
+    preconditioned: bool
+    friction: float
+    inner_steps: int
+    minibatch_size: int | None
+    pseudo_population: int
+    prior_std: float | None
+    noise_scale: float | None
+    noise_gain: float
+    importance_weight: WeightEstimator
+
+
+@dataclass(frozen=True)
 class UpdateSpec:
     num_epochs: int
     minibatch_size: int | None
@@ -57,6 +73,9 @@ class UpdateSpec:
     vf_loss_coeff: float
     normalize_advantages: bool
     seed: int
+    chain: ChainSpec | None = None  # without one, the optimiser moves the critics too
+    kept_samples: int = 0  # for value intervals
+    total_envs: int = 1
 
 
 @dataclass(frozen=True)
@@ -66,3 +85,4 @@ class Rates:
     lr: float
     clip_param: float | None
     entropy_coeff: float
+    critic_lr: float = 0.0  # a chain's

@@ -99,11 +99,13 @@ class EnvSource:
         if entry is None:
             return None
         entry = load_env_creator(entry) if isinstance(entry, str) else entry
-        if getattr(entry, "metadata", {}).get("autoreset_mode") != AutoresetMode.DISABLED:
-            return None
+        mode = {"autoreset_mode": AutoresetMode.DISABLED}
+        if "autoreset_mode" not in inspect.signature(entry).parameters:
+            if getattr(entry, "metadata", {}).get("autoreset_mode") != mode.pop("autoreset_mode"):
+                return None
         self._check_config(spec)
         limit = {"max_episode_steps": spec.max_episode_steps} if spec.max_episode_steps else {}
-        return entry(num_envs=count, **spec.kwargs | limit | self.config)
+        return entry(num_envs=count, **spec.kwargs | limit | mode | self.config)
 
     def _check_config(self, spec: EnvSpec) -> None:
         if not self.config or spec.entry_point is None:

@@ -41,10 +41,9 @@ class UGTCLearner(TorchLearner):
         return_state: bool = False,
         **_: Any,
     ) -> Lesson:
-        (rollout,) = training_data.batches or [training_data.batch]
         rates = self.settings.rates(timesteps["num_env_steps_sampled_lifetime"])
         with torch_threads(self.settings.num_threads):
-            diagnostics = self.trainer.update(rollout, rates, iteration)
+            diagnostics = self.trainer.update(training_data.batch, rates, iteration)
         diagnostics.scalars["lr"] = rates.lr
         weights = self.module[DEFAULT_MODULE_ID].get_state() if return_state else None
         return Lesson(diagnostics, weights)

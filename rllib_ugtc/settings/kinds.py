@@ -27,9 +27,11 @@ Widths = Annotated[
 # A number, or points (when, value) joined by straight lines and held flat beyond both ends.
 # `when` is a count of env steps or, like "50%", a share of the budget.
 Points = tuple[tuple[int | str, float], ...]
+# Or the Latent Trajectory paper's scale / (offset + k^power), where k counts iterations from 1.
+Decay = dict[str, float]
 
 
-def _schedule(value: Any) -> float | Points:
+def _schedule(value: Any) -> float | Points | Decay:
     def amount(item: Any) -> float:
         item = _numeric(item)
         if isinstance(item, str) or not 0 <= item < float("inf"):
@@ -42,16 +44,19 @@ def _schedule(value: Any) -> float | Points:
         return round(amount(item))
 
     try:
+        if isinstance(value, dict) and set(value) == {"scale", "offset", "power"}:
+            return {key: amount(item) for key, item in value.items()}
         if not isinstance(value, list | tuple):
             return amount(value)
         return tuple((moment(when), amount(level)) for when, level in value)
     except (TypeError, ValueError):
         raise ValueError(
-            "must be a number of at least 0, or a schedule such as [[0, 3e-4], [100%, 3e-5]]"
+            "must be a number of at least 0, or a schedule such as [[0, 3e-4], [100%, 3e-5]] "
+            "or {scale: 0.1, offset: 100, power: 0.6}"
         ) from None
 
 
-def _ordered(value: float | Points) -> float | Points:
+def _ordered(value: Any) -> Any:
     if isinstance(value, tuple):
         later = [when for when, _ in value if _position(when, 100)]
         if len({type(when) for when in later}) > 1:
@@ -62,14 +67,18 @@ def _ordered(value: float | Points) -> float | Points:
     return value
 
 
-Schedule = Annotated[float | Points, BeforeValidator(_schedule), AfterValidator(_ordered)]
+Schedule = Annotated[float | Points | Decay, BeforeValidator(_schedule), AfterValidator(_ordered)]
 
 
 def _position(when: int | str, budget: int) -> float:
     return float(when[:-1]) * budget / 100 if isinstance(when, str) else when
 
 
-def value_at(schedule: float | Points, env_steps: int, budget: int) -> float:
+def value_at(
+    schedule: float | Points | Decay, env_steps: int, budget: int, iteration: int = 0
+) -> float:
+    if isinstance(schedule, dict):
+        return schedule["scale"] / (schedule["offset"] + (iteration + 1) ** schedule["power"])
     if not isinstance(schedule, tuple):
         return schedule
     start, level = 0.0, schedule[0][1]

@@ -1,4 +1,4 @@
-"""A method is a backbone with optional parts: `[ugtc-]BACKBONE`."""
+"""A method is a backbone with optional parts: `[ugtc-][lt-]BACKBONE`."""
 
 from dataclasses import dataclass
 from itertools import product
@@ -11,19 +11,23 @@ BACKBONES = {"ppo": "Proximal policy optimisation", "a2c": "Advantage actor-crit
 @dataclass(frozen=True)
 class Method:
     backbone: str
+    lt: bool = False
     ugtc: bool = False
 
     def __str__(self) -> str:
-        return "ugtc-" * self.ugtc + self.backbone
+        return "ugtc-" * self.ugtc + "lt-" * self.lt + self.backbone
 
     @property
     def traits(self) -> frozenset[str]:
         """The words by which a setting says which methods it belongs to."""
-        return frozenset({self.backbone, "ugtc" if self.ugtc else "gae"})
+        return frozenset(
+            {self.backbone, "ugtc" if self.ugtc else "gae", "lt" if self.lt else "optimized"}
+        )
 
     @property
     def description(self) -> str:
-        return BACKBONES[self.backbone] + ", with uncertainty-gated advantages" * self.ugtc
+        parts = ["uncertainty-gated advantages"] * self.ugtc + ["a sampled critic"] * self.lt
+        return BACKBONES[self.backbone] + ", with " * bool(parts) + " and ".join(parts)
 
     @staticmethod
     def parse(name: object) -> "Method":
@@ -33,6 +37,5 @@ class Method:
         return METHODS[key]
 
 
-METHODS = {
-    str(method): method for method in (Method(*p) for p in product(BACKBONES, (False, True)))
-}
+_ALL = [Method(*parts) for parts in product(BACKBONES, (False, True), (False, True))]
+METHODS = {str(method): method for method in _ALL}

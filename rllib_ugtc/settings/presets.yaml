@@ -32,15 +32,37 @@ Pendulum-v1:
     steps: 500k
     gamma: 0.9
 
+IndoorEscape-v0: &grid
+  a2c: &grid-a2c
+    steps: 1536000
+    rollout_fragment_length: 32
+    gamma: 0.9
+    lambda_: 1
+    optimizer: adam
+    normalize_advantages: true
+    lr: [[50%, 3e-3], [100%, 9e-5]]
+    entropy_coeff: 0.3
+  ppo: &grid-ppo
+    <<: *grid-a2c
+    num_epochs: 4
+    minibatch_size: null
+    lr: [[50%, 1e-3], [100%, 3e-5]]
+
+SlipperyGrid-v0: &mdp
+  a2c: {<<: *grid-a2c, steps: 512k, entropy_coeff: 0.05}
+  ppo: {<<: *grid-ppo, steps: 512k, entropy_coeff: 0.05}
+
+SparseGrid-v0: *mdp
+
+RandomMDP-v0: *mdp
+
 HopperBulletEnv-v0: &bullet
   ppo: &bullet-ppo
     steps: 2M
     rollout_fragment_length: 256
-    minibatch_size: 256
-    num_epochs: 10
+    minibatch_size: 512
     lambda_: 0.9
-    lr: [[0, 2e-4], [100%, 1e-5]]
-    clip_param: 0.2
+    lr: [[0, 5e-4], [100%, 2e-5]]
     fcnet_hiddens: [128, 128]
     fcnet_activation: relu
     use_sde: true

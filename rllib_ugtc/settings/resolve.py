@@ -81,11 +81,11 @@ def resolve(
     values |= {**given, "method": str(method)}
     try:
         if "minibatch_size" in given:
-            return Settings(**values)
+            return Settings.model_validate(values)
         # An inherited minibatch gives way to a smaller rollout that the user chose.
-        rollout = Settings(**values | {"minibatch_size": None}).rollout_steps
+        rollout = Settings.model_validate(values | {"minibatch_size": None}).rollout_steps
         size = values.get("minibatch_size", Settings.model_fields["minibatch_size"].default)
-        return Settings(**values | {"minibatch_size": size and min(size, rollout)})
+        return Settings.model_validate(values | {"minibatch_size": size and min(size, rollout)})
     except ValidationError as error:
         first = error.errors()[0]
         reason = first["msg"].removeprefix("Value error, ").replace("Input should", "must")

@@ -4,7 +4,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from rllib_ugtc.core.specs import Activation, GateMode, GateSpec, OptimizerName, Rates
+from rllib_ugtc.core.specs import (
+    Activation,
+    ChainSpec,
+    GateMode,
+    GateSpec,
+    OptimizerName,
+    Rates,
+    SamplerName,
+    WeightEstimator,
+    pick,
+)
 from rllib_ugtc.settings.kinds import Float, Int, Schedule, Widths, value_at
 from rllib_ugtc.settings.method import Method
 
@@ -44,7 +54,7 @@ class Settings(BaseModel):
     minibatch_size: Count | None = setting(256, "Learning", "Steps in one gradient step; null for the whole rollout")
     clip_param: Schedule | None = setting(0.2, "Learning", "PPO's limit on the change in an action's probability")
     entropy_coeff: Schedule = setting(0.0, "Learning", "Weight of the entropy bonus")
-    vf_loss_coeff: NonNegative = setting(0.5, "Learning", "Weight of each critic's mean squared error")
+    vf_loss_coeff: NonNegative = setting(0.5, "Learning", "Weight of each critic's mean squared error", "optimized")
     grad_clip: Positive | None = setting(0.5, "Learning", "Largest norm of the gradient")
     normalize_advantages: bool = setting(True, "Learning", "Standardise advantages over each rollout")
     normalize_observations: bool = setting(True, "Learning", "Standardise Box observations by running statistics")
@@ -64,6 +74,19 @@ class Settings(BaseModel):
     gate_momentum: Share = setting(GateSpec.gate_momentum, "UGTC", "Memory of the typical disagreement, per iteration (α)", "ugtc")
     gate: GateMode = setting(GateSpec.gate, "UGTC", "The gate, or one of its controls", "ugtc")
     gate_constant: Share = setting(GateSpec.gate_constant, "UGTC", "The gate's value when it is constant", "ugtc")
+
+    sampler: SamplerName = setting("sghmc", "Latent Trajectory", "The critic's dynamics", "lt")
+    preconditioned: bool = setting(True, "Latent Trajectory", "Give each parameter its own step size; false takes the paper's step", "lt")
+    critic_lr: Schedule = setting(3e-3, "Latent Trajectory", "The chain's largest step; without preconditioning, the paper's ε", "lt")
+    friction: Float = setting(0.1, "Latent Trajectory", "The share of its momentum that SGHMC loses in a step", "lt", gt=0, le=1)
+    inner_steps: Count = setting(5, "Latent Trajectory", "The chain's passes over each rollout, in minibatches", "lt")
+    pseudo_population: Count = setting(10_000, "Latent Trajectory", "The number of returns (N) whose posterior is sampled", "lt")
+    prior_std: Positive | None = setting(None, "Latent Trajectory", "Width of the Gaussian prior; null suits it to each layer", "lt")
+    noise_scale: Positive | None = setting(None, "Latent Trajectory", "The returns' noise (σ), in the critic's units; null estimates it", "lt")
+    noise_gain: NonNegative = setting(1.0, "Latent Trajectory", "Factor on the injected noise; only 1 samples the posterior", "lt")
+    importance_weight: WeightEstimator = setting("none", "Latent Trajectory", "How the weight's denominator is estimated; none is w = 1", "lt")
+    pool_size: Int = setting(64, "Latent Trajectory", "Critic samples kept for value intervals", ge=8, le=1024)
+    value_intervals: bool = setting(False, "Latent Trajectory", "Keep an optimiser's critics for value intervals too, as a baseline", "optimized")
 
     evaluation_interval: Annotated[Int, Field(ge=0)] | Literal["auto"] | None = setting("auto", "Evaluation", "Iterations between evaluations; auto is ten a run if it has a folder; null or 0 is none")
     evaluation_duration: Count = setting(10, "Evaluation", "Episodes in one evaluation")
@@ -93,6 +116,18 @@ class Settings(BaseModel):
             )
         if self.overlap_sampling and not self.num_env_runners:
             raise ValueError("overlap_sampling=true needs remote runners; raise num_env_runners")
+        if isinstance(self.lr, dict) and isinstance(self.critic_lr, dict):
+            alpha, beta = self.critic_lr["power"], self.lr["power"]
+            if not 0 < beta <= alpha <= min(1, 2 * beta):
+                raise ValueError(
+                    f"critic_lr={self.critic_lr} has power α={alpha:g} and lr has β={beta:g}; "
+                    "convergence needs 0 < β ≤ α ≤ min(1, 2β)"
+                )
+        if not self.preconditioned and "critic_lr" not in self.model_fields_set:
+            raise ValueError(
+                "preconditioned=false has no step size that suits every task; set critic_lr, "
+                "starting near 1e-5"
+            )
         return self
 
     @property
@@ -100,21 +135,33 @@ class Settings(BaseModel):
         return Method.parse(self.method)
 
     @property
+    def chain(self) -> ChainSpec | None:
+        return pick(ChainSpec, self) if self.parts.lt else None
+
+    @property
+    def kept_samples(self) -> int:
+        return self.pool_size if self.parts.lt or self.value_intervals else 0
+
+    @property
+    def total_envs(self) -> int:
+        return self.num_envs_per_env_runner * max(self.num_env_runners, 1)
+
+    @property
     def rollout_steps(self) -> int:
         """Env steps in one iteration, over all runners."""
-        envs = self.num_envs_per_env_runner * max(self.num_env_runners, 1)
-        return envs * self.rollout_fragment_length
+        return self.total_envs * self.rollout_fragment_length
 
     @property
     def iterations(self) -> int:
         return -(-self.steps // self.rollout_steps)
 
     def rates(self, env_steps: int) -> Rates:
-        clip = self.clip_param
+        now = env_steps, self.steps, env_steps // self.rollout_steps
         return Rates(
-            lr=value_at(self.lr, env_steps, self.steps),
-            clip_param=None if clip is None else value_at(clip, env_steps, self.steps),
-            entropy_coeff=value_at(self.entropy_coeff, env_steps, self.steps),
+            lr=value_at(self.lr, *now),
+            clip_param=None if self.clip_param is None else value_at(self.clip_param, *now),
+            entropy_coeff=value_at(self.entropy_coeff, *now),
+            critic_lr=value_at(self.critic_lr, *now),
         )
 
     def as_dict(self) -> dict[str, Any]:

@@ -1,0 +1,144 @@
+"""Latent Trajectory: each critic of a stack is moved by its own Markov chain."""
+
+import torch
+from torch import Tensor, nn
+
+from rllib_ugtc.core import importance
+from rllib_ugtc.core.graphs import Graphed
+from rllib_ugtc.core.networks import Flat, StackedMLP
+from rllib_ugtc.core.samplers import Sampler
+from rllib_ugtc.core.specs import ChainSpec
+from rllib_ugtc.core.team import Team
+
+AUXILIARY_CRITICS = 4
+KERNEL_POINTS = 256
+
+
+class Chain(nn.Module):
+    """`flat` is the slice that holds `network`. Returns are in the network's own units."""
+
+    variance: Tensor  # sigma^2 of each critic
+    auxiliary: Tensor  # the latest samples
+    known_inputs: Tensor  # the previous batch, thinned
+    known_returns: Tensor
+
+    def __init__(self, network: StackedMLP, flat: Flat, spec: ChainSpec, team: Team) -> None:
+        super().__init__()
+        vars(self)["network"] = network  # not a submodule: its weights are saved apart
+        self.network: StackedMLP
+        self.flat, self.spec, self.team = flat, spec, team
+        new, members = flat.values.new_zeros, network.members
+        self.owner = torch.cat(
+            [torch.arange(members).repeat_interleave(p[0].numel()) for p in network.parameters()]
+        ).to(flat.values.device)
+        self.sampler = Sampler(flat, _prior_std(network, spec.prior_std), spec)
+        self.register_buffer("variance", new(members))
+        if spec.importance_weight == "monte_carlo":
+            self.register_buffer("auxiliary", flat.values.repeat(AUXILIARY_CRITICS, 1))
+        if spec.importance_weight == "kernel":
+            self.register_buffer("known_inputs", new(KERNEL_POINTS, network.sizes[0]))
+            self.register_buffer("known_returns", new(members, KERNEL_POINTS))
+        self._inputs = self._returns = new(0)
+        self._take_step = Graphed(self._step)
+
+    def advance(
+        self,
+        inputs: Tensor,
+        returns: Tensor,
+        errors: Tensor,
+        lr: float,
+        iteration: int,
+        generator: torch.Generator,
+    ) -> dict[str, Tensor]:
+        """Take `inner_steps` passes over inputs [n, features] and returns [critics, n].
+
+        `errors` are the returns less what the critics foretold. Gives the chain's diagnostics.
+        """
+        spec, count, device = self.spec, len(inputs), inputs.device
+        if spec.noise_scale is None:
+            share = max(0.05, 1 / (iteration + 1))
+            self.variance.lerp_(errors.square().mean(1).clamp_min_(1e-8), share)
+        else:
+            self.variance.fill_(spec.noise_scale**2)
+        weight = self._weight(inputs, returns, iteration, generator)
+        if self._inputs.shape != inputs.shape:
+            self._inputs, self._returns = inputs.new_empty(inputs.shape), returns.T.contiguous()
+            self._take_step = Graphed(self._step, enabled=self.team.size == 1)
+        self._inputs.copy_(inputs)
+        self._returns.copy_(returns.T)
+
+        size = min(spec.minibatch_size or count, count)
+        orders = [torch.randperm(count, generator=generator) for _ in range(spec.inner_steps)]
+        passes = [order.split(size) for order in torch.stack(orders).to(device, non_blocking=True)]
+        self.sampler.begin(
+            lr,
+            self.variance[self.owner],
+            weight[self.owner],
+            size=size,
+            count=len(passes) * len(passes[0]),
+            seen=(iteration + 1) * count,
+        )
+        noise = self.noise_source(generator)
+        for minibatches in passes:
+            for minibatch in minibatches:
+                draw = torch.randn(len(self.owner), generator=noise, device=noise.device)
+                self._take_step(minibatch, draw.to(device))
+            if spec.importance_weight == "monte_carlo":
+                self.auxiliary.copy_(torch.cat([self.auxiliary[1:], self.flat.values[None]]))
+        self.sampler.end()
+        return {
+            "chain_step_size": self.sampler.step_size.median(),
+            "chain_weight": weight,
+            "chain_batch_noise": self.sampler.batch_noise_share(),
+        }
+
+    def noise_source(self, generator: torch.Generator) -> torch.Generator:
+        """A generator on the chain's device, seeded from the iteration's own."""
+        seed = int(torch.randint(1 << 62, (), generator=generator))
+        return torch.Generator(self.owner.device).manual_seed(seed)
+
+    def _step(self, minibatch: Tensor, noise: Tensor) -> None:
+        mine = self.team.share(minibatch)
+        trace = self.network.trace(self._inputs.index_select(0, mine).T)
+        errors = trace[-1].sub_(self._returns.index_select(0, mine).T[:, None])
+        self.network.backward(trace, errors.div_(len(minibatch)))
+        self.team.sum_(self.flat.gradient)
+        self.sampler.step(noise)
+
+    def _weight(
+        self, inputs: Tensor, returns: Tensor, iteration: int, generator: torch.Generator
+    ) -> Tensor:
+        def fit() -> Tensor:
+            return importance.log_likelihood(returns - self.network(inputs.T)[:, 0], self.variance)
+
+        if self.spec.importance_weight == "monte_carlo":
+            # The last auxiliary critic is the current one, so the loop also puts it back.
+            self.auxiliary[-1] = self.flat.values
+            fits = []
+            for sample in self.auxiliary:
+                self.flat.values.copy_(sample)
+                fits.append(fit())
+            evidence = importance.monte_carlo_evidence(torch.stack(fits), len(inputs))
+            return importance.importance_weight(fits[-1], evidence)
+        weight = torch.ones_like(self.variance)
+        if self.spec.importance_weight == "kernel":
+            chosen = torch.randint(len(inputs), (KERNEL_POINTS,), generator=generator)
+            inputs, returns = inputs[chosen], returns[:, chosen]
+            if iteration:
+                known = self.known_inputs, self.known_returns
+                evidence = importance.kernel_evidence(inputs, returns, *known)
+                weight = importance.importance_weight(fit(), evidence)
+            self.known_inputs.copy_(inputs)
+            self.known_returns.copy_(returns)
+        return weight
+
+
+def _prior_std(network: StackedMLP, given: float | None) -> Tensor:
+    """One number if given. Else 1 for the first layer and for biases, and for the other layers a
+    width that keeps the signal's size: under a wider prior, idle weights drift until the network
+    is chaotic."""
+    inner = {id(weight): (2 / weight.shape[2]) ** 0.5 for weight in network.weights[1:]}
+    widths = [
+        torch.full_like(p, given or inner.get(id(p), 1.0)).flatten() for p in network.parameters()
+    ]
+    return torch.cat(widths)

@@ -1,0 +1,115 @@
+"""Intervals for the value of the current policy, from the pool and the ledger together.
+
+The pool gives a value everywhere, and a spread. The ledger measures, in each cell, how far the
+pool's mean lies from the returns that followed. An interval is centred on the pool's mean plus
+that measured error, as far as it is trusted, and its variance has three parts:
+
+- what is left of the doubt about the cell's error, which shrinks with the cell's visits;
+- the change of value with the policy, over the time that the ledger covers;
+- the change of the error between the cell's anchor and the observation.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rllib_ugtc.core.ledger import Ledger, nearest
+from rllib_ugtc.core.model import Model
+from rllib_ugtc.core.pool import Pool
+
+MIN_BLOCKS = 3
+# A cell's own scatter is too noisy to stand alone: that of all cells counts as this many blocks.
+POOLED_BLOCKS = 20
+
+
+class Evidence(nn.Module):
+    """What a run keeps for its intervals."""
+
+    def __init__(self, model: Model, pool_size: int) -> None:
+        super().__init__()
+        self.pool = Pool(model, pool_size)
+        self.ledger = Ledger(model.critics.network.sizes[0])
+
+    def suffices(self) -> bool:
+        return len(self.ledger.recent_blocks()) >= MIN_BLOCKS
+
+
+class Errors(NamedTuple):
+    """The pool's error at each cell's anchor, as the ledger measures it."""
+
+    mean: Tensor
+    noise: Tensor  # the variance of that mean
+    drift: Tensor  # what to add for the policy's change
+    drift_variance: Tensor
+
+
+def measure_errors(visits: Tensor, totals: Tensor, squares: Tensor, times: Tensor) -> Errors:
+    """From the ledger's [blocks, cells], with the pool's values already taken from `totals`.
+
+    `times` [blocks] are the blocks' middles, counted from now. Returns within an episode are
+    far from independent, so all noise is judged by the scatter among blocks.
+    """
+    count = visits.sum(0)
+    mean = totals.sum(0) / count
+    age = (visits * times[:, None]).sum(0) / count
+    offsets = times[:, None] - age
+    leverage = (visits * offsets.square()).sum(0).clamp_min(1e-12)
+    slope = (offsets * (totals - visits * mean)).sum(0) / leverage
+    scatter = (totals - visits * (mean + slope * offsets)).square().sum(0)
+
+    # `per_visit` is the variance that one visit adds to a cell's total. The line took two degrees
+    # of freedom, and a cell with few visits has few to begin with.
+    freedom = ((visits > 0).sum(0) - 2).clamp_min(0)
+    own = scatter / count * (freedom + 2) / freedom.clamp_min(1)
+    shape = (squares.sum(0) + (squares.sum(0) / count).mean()) / (count + 1) + 1e-30
+    pooled = shape * (freedom * own / shape).sum() / freedom.sum() if freedom.any() else shape
+    per_visit = (freedom * own + POOLED_BLOCKS * pooled) / (freedom + POOLED_BLOCKS) + 1e-30
+
+    slope_noise = per_visit / leverage
+    steepness = _excess_variance(slope, slope_noise, torch.ones_like(slope))
+    trust = steepness / (steepness + slope_noise)
+    drift = -age * trust * slope
+    return Errors(mean, per_visit / count, drift, age.square() * trust * slope_noise)
+
+
+def _excess_variance(measured: Tensor, noise: Tensor, shape: Tensor) -> Tensor:
+    """The c under which measured ~ Normal(0, c * shape + noise) is most likely."""
+    top = (measured.square() / shape).max() + 1e-30
+    candidates = top * torch.logspace(-10, 0, 101, dtype=top.dtype, device=top.device)
+    variances = candidates[:, None] * shape + noise
+    return candidates[(measured.square() / variances + variances.log()).sum(1).argmin()]
+
+
+class Beliefs:
+    """Means and standard deviations of values, for evidence that no longer changes."""
+
+    def __init__(self, model: Model, evidence: Evidence) -> None:
+        self.model, self.pool, ledger = model, evidence.pool, evidence.ledger
+        blocks = ledger.recent_blocks()
+        cells = ledger.visits[blocks].sum(0) > 0
+        visits, totals, squares = (
+            table[blocks][:, cells] for table in (ledger.visits, ledger.totals, ledger.squares)
+        )
+        self.anchors = model.inputs(ledger.anchors[cells]).T
+        samples = self.pool.values(ledger.anchors[cells]).double()
+        lengths = visits.sum(1)
+        times = (lengths.cumsum(0) - lengths / 2) / lengths.sum() - 1
+        errors = measure_errors(visits, totals - visits * samples.mean(0), squares, times)
+
+        spread = samples.var(0) + 1e-30
+        self.inflation = _excess_variance(errors.mean, errors.noise, spread).clamp_min(1)
+        trust = self.inflation * spread / (self.inflation * spread + errors.noise)
+        self.shift = trust * errors.mean + errors.drift
+        self.variance = trust * errors.noise + errors.drift_variance
+        self.roughness = torch.zeros(())
+        self.errors, self.samples = errors, samples
+
+    def __call__(self, observations: Tensor) -> tuple[Tensor, Tensor]:
+        samples = self.pool.values(observations).double()
+        inputs = self.model.inputs(observations).T
+        cells = nearest(inputs, self.anchors)
+        apart = (samples - self.samples[:, cells]).var(0)
+        return samples.mean(0) + self.shift[cells], (
+            self.variance[cells] + self.inflation * apart
+        ).sqrt()

@@ -1,0 +1,137 @@
+"""The returns that really followed recent observations, tallied by place and by time.
+
+A critic's samples cannot show an error that they all share. The ledger can. Places are the cells
+around up to ANCHORS observations; with no more distinct observations than that, each has its own.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from rllib_ugtc.core.advantages import discounted_sums, gae
+from rllib_ugtc.core.model import Model
+from rllib_ugtc.core.pool import WINDOW
+from rllib_ugtc.core.rollout import Rollout
+
+ANCHORS = 1024
+BLOCKS = 16
+MAX_ANCHOR_NUMBERS = 1 << 22
+MAX_ENVS = 1024
+
+
+class Ledger(nn.Module):
+    anchors: Tensor  # [cells, features], raw
+    placed_at: Tensor  # [cells]: the iteration, from 1; 0 while a cell is vacant
+    opened_at: Tensor  # [blocks]: likewise
+    # Each is [blocks, cells].
+    visits: Tensor
+    totals: Tensor  # of returns, each carried to the anchor along the critic's slope
+    squares: Tensor  # of the critic's errors, up to each rollout's end
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        cells = min(ANCHORS, MAX_ANCHOR_NUMBERS // features)
+        self.register_buffer("anchors", torch.zeros(cells, features))
+        self.register_buffer("placed_at", torch.zeros(cells, dtype=torch.int64))
+        self.register_buffer("opened_at", torch.zeros(BLOCKS, dtype=torch.int64))
+        for name in ("visits", "totals", "squares"):
+            self.register_buffer(name, torch.zeros(BLOCKS, cells, dtype=torch.float64))
+
+    def recent_blocks(self) -> Tensor:
+        """Their indices, the oldest first."""
+        order = self.opened_at.argsort()
+        times = self.opened_at[order]
+        return order[(times > 0) & (times > (1 - WINDOW) * times[-1] - 1.5)]
+
+
+def nearest(points: Tensor, anchors: Tensor) -> Tensor:
+    """For each of `points` [n, features], the index of the closest of `anchors`."""
+    lengths = anchors.square().sum(1)
+    pieces = [
+        torch.addmm(lengths, p, anchors.T, alpha=-2).min(1).indices for p in points.split(256)
+    ]
+    return torch.cat(pieces)
+
+
+class Bookkeeper(nn.Module):
+    """Enters rollouts in a ledger.
+
+    A return that a rollout's end cuts off is entered with the critic's guess for the rest, and
+    later rollouts correct that guess. So totals are of whole returns, however short rollouts are.
+    """
+
+    owed: Tensor  # [envs, cells]: the discounted weight of visits whose episodes go on
+    guess: Tensor  # [envs]: the value that stood for the rest of those episodes
+    last_seen: Tensor  # [envs, features]
+
+    def __init__(self, ledger: Ledger, envs: int) -> None:
+        super().__init__()
+        vars(self)["ledger"] = ledger  # not a submodule: it is saved with the pool
+        self.ledger: Ledger
+        envs, (cells, features) = min(envs, MAX_ENVS), ledger.anchors.shape
+        self.register_buffer("owed", torch.zeros(envs, cells, dtype=torch.float64))
+        self.register_buffer("guess", torch.zeros(envs))
+        self.register_buffer("last_seen", torch.zeros(envs, features))
+
+    def enter(
+        self, model: Model, rollout: Rollout, values: Tensor, next_values: Tensor, iteration: int
+    ) -> None:
+        """`values` and `next_values` are the agent's, [T, N]. Iterations count from 1."""
+        ledger, gamma, envs = self.ledger, model.spec.gamma, len(self.guess)
+        errors = gae(rollout.steps, values, next_values, gamma, 1.0)[:, :envs]
+        continues = ~(rollout.steps.terminated | rollout.steps.truncated)[:, :envs]
+        observations, values = rollout.observations[:, :envs], values[:, :envs]
+        block, fresh = self._block(iteration)
+        cells = self._cells(model, observations[:-1].flatten(0, 1), iteration, recycle=fresh)
+
+        visited, where = cells.unique(return_inverse=True)
+        at_anchors = model.critics.long_horizon(model.values(ledger.anchors[visited])).mean(0)
+        flat = errors.flatten().double()
+        ledger.visits[block].index_add_(0, cells, torch.ones_like(flat))
+        ledger.totals[block].index_add_(0, cells, flat + at_anchors[where])
+        ledger.squares[block].index_add_(0, cells, flat.square())
+
+        # Episodes start afresh when a runner is replaced; what was owed to the old ones lapses.
+        self.owed *= (observations[0] == self.last_seen).all(1, keepdim=True)
+        ledger.totals[block] += (errors[0] + values[0] - self.guess).double() @ self.owed
+        reach = torch.zeros_like(errors, dtype=torch.float64)
+        reach[-1] = gamma * continues[-1]
+        reach = discounted_sums(reach, continues, gamma)  # the guess's weight in each return
+        self.owed.mul_(reach[0, :, None]).scatter_add_(1, cells.view_as(reach).T, reach.T)
+        self.guess.copy_(next_values[-1, :envs])
+        self.last_seen.copy_(observations[-1])
+
+    def _block(self, iteration: int) -> tuple[int, bool]:
+        """The block to write to, and whether it is new. Blocks lengthen as the run does."""
+        ledger, times = self.ledger, self.ledger.opened_at.tolist()
+        if iteration - max(times) < WINDOW * iteration / (BLOCKS - 2):
+            return times.index(max(times)), False
+        block = times.index(min(times))
+        ledger.opened_at[block] = iteration
+        ledger.visits[block] = ledger.totals[block] = ledger.squares[block] = 0
+        return block, True
+
+    def _cells(self, model: Model, observations: Tensor, iteration: int, recycle: bool) -> Tensor:
+        """Each observation's cell, after unseen ones have taken what cells are to be had."""
+        ledger, inputs = self.ledger, model.inputs(observations).T
+
+        def locate() -> tuple[Tensor, Tensor]:
+            anchors = model.inputs(ledger.anchors[: max(int(taken.sum()), 1)]).T
+            cells = nearest(inputs, anchors)
+            return cells, (inputs != anchors[cells]).any(1) | ~taken[cells]
+
+        taken = ledger.placed_at > 0  # always the first so many
+        cells, unseen = locate()
+        free = ~taken
+        if recycle and taken.all():  # the policy has moved on from cells that it hardly visits
+            visits = ledger.visits.sum(0)
+            free = (visits < 0.1 * visits.mean()) & (ledger.placed_at < (1 - WINDOW) * iteration)
+        if not (free.any() and unseen.any()):
+            return cells
+        candidates = observations[unseen].unique(dim=0)
+        places = free.nonzero()[: len(candidates), 0]
+        spread = torch.arange(len(places), device=places.device) * len(candidates) // len(places)
+        ledger.anchors[places], ledger.placed_at[places] = candidates[spread], iteration
+        for table in (ledger.visits, ledger.totals, ledger.squares, self.owed):
+            table[:, places] = 0
+        taken = ledger.placed_at > 0
+        return locate()[0]

@@ -1,0 +1,60 @@
+"""A bounded pool of critic samples from the recent part of a run."""
+
+import torch
+from torch import Tensor, nn
+
+from rllib_ugtc.core.model import Model
+from rllib_ugtc.core.networks import StackedMLP, chunks
+from rllib_ugtc.core.normalizer import OBSERVATION_CLIP
+
+WINDOW = 0.25  # the share of the run so far that counts as recent
+
+
+class Pool(nn.Module):
+    """Samples are thinned more as the run grows. Each keeps the normalisers it was drawn under."""
+
+    drawn_at: Tensor  # [size]: the iteration, from 1; 0 while a place is empty
+    input_shift: Tensor
+    input_scale: Tensor
+    return_shift: Tensor
+    return_scale: Tensor
+
+    def __init__(self, model: Model, size: int) -> None:
+        super().__init__()
+        like = model.critics.network
+        self.clip = OBSERVATION_CLIP if model.observations.enabled else torch.inf
+        self.networks = StackedMLP(size, like.sizes, like.activation).requires_grad_(False)
+        self.register_buffer("drawn_at", torch.zeros(size, dtype=torch.int64))
+        self.register_buffer("input_shift", torch.zeros(size, like.sizes[0], 1))
+        self.register_buffer("input_scale", torch.ones(size, like.sizes[0], 1))
+        self.register_buffer("return_shift", torch.zeros(size, 1))
+        self.register_buffer("return_scale", torch.ones(size, 1))
+
+    def offer(self, model: Model, iteration: int) -> None:
+        """Keep the current sample if it is time for one. An ensemble's chains take turns."""
+        times = self.drawn_at.tolist()
+        if iteration - max(times) < WINDOW * iteration / len(times):
+            return
+        place = times.index(min(times))
+        chains = model.critics.long_horizon(torch.arange(model.critics.network.members))
+        for kept, live in zip(self.networks.parameters(), model.critics.parameters(), strict=True):
+            kept[place] = live[int(chains[place % len(chains)])]
+        self.drawn_at[place] = iteration
+        self.input_shift[place, :, 0] = model.observations.shift
+        self.input_scale[place, :, 0] = model.observations.scale
+        self.return_shift[place], self.return_scale[place] = (
+            model.returns.shift,
+            model.returns.scale,
+        )
+
+    def values(self, observations: Tensor) -> Tensor:
+        """Raw [batch, features] to reward units, [recent samples, batch], the oldest first."""
+        order = self.drawn_at.argsort()
+        recent = order[self.drawn_at[order] > (1 - WINDOW) * self.drawn_at.max() - 1.5]
+        recent = recent[self.drawn_at[recent] > 0]
+        pieces = []
+        for piece in chunks(observations.T, shrink=len(order) // 8):
+            inputs = ((piece - self.input_shift) / self.input_scale).clamp_(-self.clip, self.clip)
+            outputs = self.networks.trace(inputs)[-1][:, 0]
+            pieces.append(torch.addcmul(self.return_shift, outputs, self.return_scale)[recent])
+        return torch.cat(pieces, 1)
