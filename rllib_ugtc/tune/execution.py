@@ -190,8 +190,11 @@ class _Watcher(tune.Callback):
         self.legs.trials[trial.trial_id].started = True
 
     def on_trial_error(self, trial: TuneTrial, **_: Any) -> None:
-        error = trial.get_error()
-        reason = headline(error) if error else "its process was lost"
+        # Tune retries and then reports only what `LegTrainable.step` does not catch.
+        error = trial.get_pickled_error()
+        lost = error is None or isinstance(error, RayActorError)
+        reason = "a process died: it crashed, ran out of memory or lost its node"
+        reason = reason if lost else headline(error)
         self.legs.planner.record(self.legs.trials[trial.trial_id], Standing(0, error=reason))
 
     def on_step_end(self, **_: Any) -> None:

@@ -220,7 +220,7 @@ def plan(file: SweepFile) -> list[Arm]:
                     "num_samples, shorten a list, or split the sweep"
                 )
     folders: dict[str, Candidate] = {}
-    env_configs = {}
+    env_configs: dict[tuple[str, str], dict[str, Any]] = {}
     for arm in arms:
         checked = arm.extremes()
         arm.populate()
