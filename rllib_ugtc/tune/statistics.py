@@ -42,26 +42,28 @@ def mean(scores: ArrayLike, level: float = LEVEL) -> Estimate:
 def interquartile_mean(tasks: Sequence[np.ndarray], level: float = LEVEL) -> Estimate:
     """The mean of the middle half of all scores, every task weighing the same.
 
-    The interval is value ± t · error, the error from a stratified bootstrap. Percentiles of the
-    resamples would be too narrow: they ignore that the spread is itself estimated, and never
+    The interval is value ± (t · error + |bias|), both from a stratified bootstrap. Percentiles of
+    the resamples would be too narrow: they ignore that the spread is itself estimated, and never
     reach beyond the seeds at hand.
     """
-    value = float(_middle_mean(tasks))
-    if min(map(len, tasks)) < 2:
+    value, seeds = float(_middle_mean(tasks)), min(map(len, tasks))
+    if seeds < 2:
         return Estimate(value)
-    reach = stdtrit(_degrees_of_freedom(tasks), (1 + level) / 2) * bootstrap_error(tasks)
-    return Estimate(value, float(value - reach), float(value + reach))
+    resampled = stratified_bootstrap(tasks)
+    error = max(
+        resampled.std(ddof=1) * math.sqrt(seeds / (seeds - 1)),  # resampling shrinks it by that
+        # The plain mean's error: in a small sample, trimming can hide most of the spread.
+        math.sqrt(sum(scores.var(ddof=1) / len(scores) for scores in tasks)) / len(tasks),
+    )
+    t = stdtrit(_degrees_of_freedom(tasks), (1 + level) / 2)
+    reach = float(t * error + abs(resampled.mean() - value))
+    return Estimate(value, value - reach, value + reach)
 
 
-def bootstrap_error(tasks: Sequence[np.ndarray]) -> float:
-    """The standard error of the interquartile mean, resampling seeds within each task.
-
-    Resampling n seeds understates a variance by (n - 1) / n, which is undone for the smallest n.
-    """
+def stratified_bootstrap(tasks: Sequence[np.ndarray]) -> np.ndarray:
+    """Interquartile means [RESAMPLES] of seeds redrawn within each task, the same on each call."""
     generator = np.random.default_rng(0)
-    resampled = [generator.choice(np.sort(scores), (RESAMPLES, len(scores))) for scores in tasks]
-    seeds = min(map(len, tasks))
-    return float(_middle_mean(resampled).std(ddof=1) * math.sqrt(seeds / (seeds - 1)))
+    return _middle_mean([generator.choice(np.sort(s), (RESAMPLES, len(s))) for s in tasks])
 
 
 def probability_of_improvement(
