@@ -14,15 +14,11 @@ MARKDOWN = "report.md"
 
 def write_report(folder_or_uri: str) -> str:
     """Write the page and its tables into a folder of runs, and return where the page is."""
-    folder = Folder.at(folder_or_uri)
+    folder = Folder(folder_or_uri)
     study = Study(*read_trials(folder))
     contents = tables.tabulate(study)
     for table in contents.values():
-        name = f"report_{table.name}.csv"
-        if table.rows:
-            folder.write(name, formats.to_csv(table))
-        else:
-            folder.remove(name)
-    folder.write(MARKDOWN, formats.to_markdown(folder.name, study, contents))
-    folder.write(PAGE, formats.to_html(folder.name, study, contents, draw_charts(study)))
+        folder.replace(f"report_{table.name}.csv", formats.to_csv(table) if table.rows else "")
+    folder.replace(MARKDOWN, formats.to_markdown(folder.name, study, contents))
+    folder.replace(PAGE, formats.to_html(folder.name, study, contents, draw_charts(study)))
     return folder.locate(PAGE)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from rllib_ugtc.plotting import figure
+from rllib_ugtc.tune.report.pooling import grouped
 from rllib_ugtc.tune.report.study import Cell, Study, Task, leaders
 from rllib_ugtc.tune.report.trial import Arm, Status, Trial
 from rllib_ugtc.tune.statistics import mean_band
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 
 POINTS = 120  # along a curve
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#333333")
-DASHES = ("solid", "dashed", "dotted")  # named alike in matplotlib and CSS
 GREY = "#b8bec6"
 
 Series = tuple[np.ndarray, np.ndarray]
@@ -48,7 +48,6 @@ AXIS_NAMES = {"env_steps": "env steps", "wall_seconds": "seconds"}
 class Line(NamedTuple):
     cell: Cell
     colour: str
-    dash: str
 
     @property
     def seeds(self) -> int:
@@ -64,25 +63,34 @@ class Charts:
 
 
 def draw_charts(study: Study) -> list[Charts]:
-    shown = [leaders(list(task.scored)) for task in study.tasks]
-    everywhere = set().union(*shown)
-    # An arm keeps its colour from task to task, unless a search has too many leaders for that.
-    same = len(everywhere) <= max([len(COLOURS), *map(len, shown)])
-    charts = [
-        _task_charts(task, arms, sorted(everywhere if same else arms))
-        for task, arms in zip(study.tasks, shown, strict=True)
-    ]
+    sets = [(task, arms) for task in study.tasks for arms in _split(leaders(list(task.scored)))]
+    everywhere: set[Arm] = set().union(*(arms for _, arms in sets))
+    # An arm keeps its colour from chart to chart while there are colours enough.
+    same = len(everywhere) <= len(COLOURS)
+    charts = [_task_charts(task, arms, sorted(everywhere if same else arms)) for task, arms in sets]
     return [each for each in charts if each.pictures]
 
 
+def _split(arms: set[Arm]) -> list[set[Arm]]:
+    """Into sets that the colours can tell apart, each backbone staying with its methods."""
+    sets: list[set[Arm]] = [set()]
+    for _, family in sorted(grouped(arms, lambda arm: arm.backbone).items()):
+        if sets[-1] and len(sets[-1]) + len(family) > len(COLOURS):
+            sets.append(set())
+        sets[-1].update(family)
+    return sets
+
+
 def _task_charts(task: Task, shown: set[Arm], palette: list[Arm]) -> Charts:
-    charts = Charts(task.name, [])
-    background = [[t] for cell in task.cells for t in cell.trials if t.status == Status.STOPPED]
-    for arm, cell in task.scored.items():
-        if arm in shown:
-            turn, index = divmod(palette.index(arm), len(COLOURS))
-            charts.lines.append(Line(cell, COLOURS[index], DASHES[turn % len(DASHES)]))
-        else:
+    charts, background = Charts(task.name, []), []
+    elsewhere = {arm.backbone for arm in task.scored} - {arm.backbone for arm in shown}
+    for cell in task.cells:
+        if cell.arm.backbone in elsewhere:
+            continue
+        background += [[trial] for trial in cell.trials if trial.status == Status.STOPPED]
+        if cell.arm in shown:
+            charts.lines.append(Line(cell, COLOURS[palette.index(cell.arm) % len(COLOURS)]))
+        elif cell.finished:
             background.append(cell.finished)
     charts.has_grey = bool(background)
 
@@ -154,7 +162,7 @@ def _draw_bands(axes: "Axes", lines: list[tuple[Line, Series]], *, marked: bool 
     for line, (grid, values) in reversed(lines):
         centre, low, high = mean_band(values)
         marker = "o" if marked or len(grid) == 1 else ""
-        axes.plot(grid, centre, color=line.colour, linestyle=line.dash, marker=marker, ms=3.5)
+        axes.plot(grid, centre, color=line.colour, marker=marker, ms=3.5)
         axes.fill_between(grid, low, high, color=line.colour, alpha=0.12, linewidth=0)
 
 

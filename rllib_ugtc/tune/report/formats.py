@@ -77,7 +77,7 @@ def _csv_cell(value: Value) -> Value:
 
 
 def _markdown_text(text: str) -> str:
-    """An underscore inside a word is left alone: it has no effect there, and names are full."""
+    """An underscore inside a word is left alone: it has no effect there, and is common."""
     text = re.sub(r"[\\`*\[\]|$~#]|(?<![^\W_])_|_(?![^\W_])|^[-+=]", r"\\\g<0>", text)
     return " ".join(text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;").split())
 
@@ -137,9 +137,16 @@ def _by_task(table: Table) -> dict[Value, list[Row]]:
 
 
 def _axis(table: Table, rows: list[Row]) -> tuple[float, float]:
-    estimates = [v for row in rows if isinstance(v := row.values.get(table.plotted), Estimate)]
-    ends = [end for estimate in estimates for end in estimate if math.isfinite(end)]
-    return table.axis or (min(ends, default=0), max(ends, default=0))
+    """Wide enough for every value, and for the intervals of the rows that show at first."""
+    ends = [
+        end
+        for row in rows
+        if isinstance(estimate := row.values.get(table.plotted), Estimate)
+        for end in (estimate[:1] if row.folded else estimate)
+        if math.isfinite(end)
+    ]
+    ends = [*table.axis, *ends] or [0]
+    return min(ends), max(ends)
 
 
 def _place(value: float, axis: tuple[float, float]) -> float:

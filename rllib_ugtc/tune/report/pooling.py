@@ -8,20 +8,11 @@ from typing import Any, TypeVar
 
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.settings.resolve import resolve
+from rllib_ugtc.tune.manifest import INCIDENTAL
 from rllib_ugtc.tune.report.trial import Status, Trial
 
 # Runs that differ only in these are seeds of one thing.
-INCIDENTAL = frozenset(
-    {
-        "seed",
-        "checkpoint_seconds",
-        "checkpoints_kept",
-        "evaluation_interval",
-        "num_cpus_per_env_runner",
-        "num_cpus_per_learner",
-        "sample_timeout_s",
-    }
-)
+IGNORED = INCIDENTAL | {"seed", "evaluation_interval"}
 
 _Item = TypeVar("_Item")
 _Key = TypeVar("_Key", bound=Hashable)
@@ -71,7 +62,7 @@ def _departures(trial: Trial) -> dict[str, Any]:
     return {
         name: value
         for name, value in (trial.config or {}).items()
-        if name not in INCIDENTAL
+        if name not in IGNORED
         and name not in trial.chosen
         and (name not in usual or usual[name] != value)
     }

@@ -15,12 +15,11 @@ from pydantic import ValidationError
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.runs.folder import CONFIG, SUMMARY
 from rllib_ugtc.runs.logs import TABLE
+from rllib_ugtc.tune.legs import CALIBRATION, ERROR
+from rllib_ugtc.tune.manifest import FORMAT_VERSION, MANIFEST
 from rllib_ugtc.tune.report.folder import Folder
 from rllib_ugtc.tune.report.trial import Calibration, Identity, Listing, Status, Summary, Trial
 
-LISTING = "sweep.json"
-LISTING_VERSION = 1
-CALIBRATION = "calibration.json"
 CURVES = ("env_steps", "wall_seconds", "episode_return_mean", "eval_return_mean", "gate_mean")
 
 _FAULTS = (OSError, ValueError, RecursionError, yaml.YAMLError, pa.ArrowException)
@@ -30,10 +29,10 @@ _T = TypeVar("_T")
 
 def read_trials(folder: Folder) -> tuple[list[Trial], list[str]]:
     """Every trial that is listed or found, in the order of their folders, and any warnings."""
-    files = folder.files()
+    files = folder.files
     trials: dict[PurePosixPath, Trial] = {}
     sweeps, warnings = set(), []
-    for path in sorted(path for path in files if path.name == LISTING):
+    for path in sorted(path for path in files if path.name == MANIFEST):
         try:
             trials |= {trial.folder: trial for trial in _listed(folder, path)}
             sweeps.add(path.parent)
@@ -43,30 +42,30 @@ def read_trials(folder: Folder) -> tuple[list[Trial], list[str]]:
             warnings.append(f"{_fault(path, error)}, so trials may be missing without a mention.")
 
     for place in {path.parent for path in files if path.name in (CONFIG, SUMMARY, TABLE)}:
-        if place not in trials and place / LISTING not in files:
+        if place not in trials and place / MANIFEST not in files:
             trials[place] = Trial(place)
     if not trials:
         raise InputError(
-            f"{folder.location} holds no runs; give a folder that `ugtc sweep` or `ugtc train` "
-            "wrote, or one above it"
+            f"{folder.location} does not exist or holds no runs; give a folder that `ugtc sweep` "
+            "or `ugtc train` wrote, or one above it"
         )
 
     ordered = [trials[place] for place in sorted(trials)]
     with ThreadPoolExecutor(16) as pool:  # hides an object store's delay
-        list(pool.map(lambda trial: _fill(trial, folder, files), ordered))
+        list(pool.map(lambda trial: _fill(trial, folder), ordered))
     for trial in ordered:
         if trial.sweep is None and sweeps.intersection(trial.folder.parents):
-            trial.set_aside(Status.UNLISTED, f"{LISTING} does not list it")
+            trial.set_aside(Status.UNLISTED, f"{MANIFEST} does not list it")
     return ordered, warnings
 
 
 def _listed(folder: Folder, path: PurePosixPath) -> list[Trial]:
     content = json.loads(folder.read(path))
     version = content.get("format_version") if isinstance(content, dict) else None
-    if isinstance(version, int) and version > LISTING_VERSION:
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(
             f"{folder.locate(str(path))} has format version {version}, and this release reads up "
-            f"to {LISTING_VERSION}; upgrade rllib-ugtc"
+            f"to {FORMAT_VERSION}; upgrade rllib-ugtc"
         )
     trials = []
     for entry in Listing.model_validate(content).trials:
@@ -76,9 +75,9 @@ def _listed(folder: Folder, path: PurePosixPath) -> list[Trial]:
     return trials
 
 
-def _fill(trial: Trial, folder: Folder, files: set[PurePosixPath]) -> None:
+def _fill(trial: Trial, folder: Folder) -> None:
     def holds(name: str) -> bool:
-        return trial.folder / name in files
+        return trial.folder / name in folder.files
 
     def load(name: str, parse: Callable[[bytes], _T]) -> _T | None:
         try:
@@ -94,10 +93,13 @@ def _fill(trial: Trial, folder: Folder, files: set[PurePosixPath]) -> None:
     if trial.sweep is None and (source := summary or trial.config):
         trial.identify(Identity.model_validate(source, from_attributes=True))
 
-    if not holds(SUMMARY):
+    if failure := load(ERROR, _last_line):
+        trial.remarks.append(f"failed with {failure}")
+    # A trial that fails between a scheduler's stages still holds the summary of the last one.
+    if not holds(SUMMARY) or (failure and summary and summary.env_steps < summary.steps):
         steps, _ = trial.series("env_steps", "env_steps")
         reached = f"reached {steps[-1]:,.0f} steps" if len(steps) else "logged no steps"
-        trial.set_aside(Status.MISSING, f"no {SUMMARY}; {reached}")
+        trial.set_aside(Status.MISSING, reached)
     elif summary is None:
         trial.status = Status.DAMAGED
     elif (summary.method, summary.seed) != (trial.method, trial.seed):
@@ -110,6 +112,10 @@ def _fill(trial: Trial, folder: Folder, files: set[PurePosixPath]) -> None:
         trial.status = Status.FINISHED
         if not holds(TABLE):
             trial.remarks.append(f"no {TABLE}, so no curves")
+
+
+def _last_line(data: bytes) -> str:
+    return data.decode(errors="replace").strip().rpartition("\n")[2][:200]
 
 
 def _config(data: bytes) -> dict[str, Any]:

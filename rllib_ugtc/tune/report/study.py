@@ -10,7 +10,7 @@ from rllib_ugtc.tune.report.pooling import grouped, separate
 from rllib_ugtc.tune.report.trial import Arm, Status, Summary, Trial
 
 LEADERS = 8  # lines that one chart can tell apart
-FEW_SEEDS = 5
+FEW_SEEDS = 10
 
 
 @dataclass
@@ -121,7 +121,8 @@ class Study:
         aside = [f"{self.counts[s]} {s}" for s in Status if s != Status.FINISHED and self.counts[s]]
         if aside:
             cautions.append(f"Left out of every statistic, and named below: {', '.join(aside)}.")
-        if self.counts[Status.STOPPED]:
+        cells = [cell for task in self.tasks for cell in task.scored.values()]
+        if any(trial.status == Status.STOPPED for cell in cells for trial in cell.trials):
             cautions.append(
                 "A scheduler stops the weaker runs, so the seeds that finished flatter an entry "
                 "that had others stopped."
@@ -130,8 +131,8 @@ class Study:
             cautions.append("One seed gives no interval, and says little about a method.")
         if any(1 < seeds < FEW_SEEDS for seeds in self.seeds):
             cautions.append(
-                f"With fewer than {FEW_SEEDS} seeds, intervals are wide, and still too narrow if "
-                "runs sometimes fail outright and none of these did."
+                f"With fewer than {FEW_SEEDS} seeds, an interval is too narrow if a method "
+                "sometimes fails outright and none of these runs did."
             )
         if any(len(task.scored) > LEADERS for task in self.tasks):
             cautions.append(

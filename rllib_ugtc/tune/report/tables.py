@@ -8,13 +8,14 @@ import numpy as np
 
 from rllib_ugtc.tune import statistics
 from rllib_ugtc.tune.report.pooling import grouped
-from rllib_ugtc.tune.report.study import Cell, Study, leaders, span
+from rllib_ugtc.tune.report.study import Cell, Study, Task, leaders, span
 from rllib_ugtc.tune.report.trial import Arm, Status, Trial
 from rllib_ugtc.tune.statistics import Estimate
 
 Value = str | int | float | Estimate | None
 
 SHOWN_PROBLEMS = 12
+BEST_VARIANT = "the best variant on each task"
 
 
 @dataclass
@@ -31,7 +32,7 @@ class Table:
     rows: list[Row] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     plotted: str = ""  # the column that the page also draws
-    axis: tuple[float, float] | None = None  # that drawing's range, if the data don't set it
+    axis: tuple[float, ...] = ()  # values that the drawing spans, besides the data
     mark: float | None = None  # where it has a line of reference
 
     def add(self, arm: Arm, env: str | None, *, folded: bool = False, **values: Value) -> None:
@@ -103,19 +104,36 @@ def _aggregate(study: Study) -> Table:
         elif study.arms:
             reason = "all runs score the same" if task.scored else "no run finished"
             table.notes.append(f"{task.name} is left out: {reason}.")
-    partial = []
-    for arm in study.arms if tasks else []:
-        if all(arm in task.scored for task in tasks):
-            scores = [task.normalised(arm) for task in tasks]
-            seeds, iqm = span([len(s) for s in scores]), statistics.interquartile_mean(scores)
-            table.add(arm, None, tasks=len(tasks), seeds=seeds, iqm=iqm)
-        else:
-            partial.append(str(arm))
+    entries, partial = _across(tasks)
+    for arm, scores in entries.items():
+        seeds, iqm = span([len(s) for s in scores]), statistics.interquartile_mean(scores)
+        table.add(arm, None, tasks=len(tasks), seeds=seeds, iqm=iqm)
     if partial:
-        more = f" and {len(partial) - 5} more" * (len(partial) > 5)
-        table.notes.append(f"Left out for lack of a task: {'; '.join(partial[:5])}{more}.")
+        more = f" and {len(partial) - 3} more" * (len(partial) > 3)
+        names = "; ".join(map(str, partial[:3]))
+        table.notes.append(f"Not finished on every task, so without a row: {names}{more}.")
     table.rank()
     return table
+
+
+def _across(tasks: list[Task]) -> tuple[dict[Arm, list[np.ndarray]], list[Arm]]:
+    """Normalised scores of the arms that finished every task, and the arms that did not.
+
+    A search may end on different settings for each task. Then their best stand for the method.
+    """
+    arms = sorted({arm for task in tasks for arm in task.scored})
+    entries = {
+        arm: [task.normalised(arm) for task in tasks]
+        for arm in arms
+        if all(arm in task.scored for task in tasks)
+    }
+    partial = [arm for arm in arms if arm not in entries]
+    for method in sorted({arm.method for arm in partial} - {arm.method for arm in entries}):
+        best = [next((arm for arm in task.scored if arm.method == method), None) for task in tasks]
+        if all(best):
+            scores = [task.normalised(arm) for task, arm in zip(tasks, best, strict=True) if arm]
+            entries[Arm(method, BEST_VARIANT)] = scores
+    return entries, partial
 
 
 def _improvement(study: Study) -> Table:
@@ -123,8 +141,8 @@ def _improvement(study: Study) -> Table:
         "improvement",
         "Probability of improvement over the backbone",
         "The chance that one run scores above one run of its backbone, averaged over the tasks "
-        "that both finished, with a conservative 95% interval. An interval that holds 0.5 shows "
-        "no difference.",
+        "that both finished, with a conservative 95% interval. An interval that holds 0.5 leaves "
+        "open which is better.",
         plotted="probability",
         axis=(0, 1),
         mark=0.5,
@@ -141,7 +159,7 @@ def _improvement(study: Study) -> Table:
         table.add(
             arm,
             None,
-            baseline=f"{arm.backbone}, its best variant on each task" if all(picked) else baseline,
+            baseline=str(Arm(arm.backbone, BEST_VARIANT)) if all(picked) else baseline,
             tasks=len(own),
             seeds=span([len(cell.scores) for cell in ours + theirs]),
             probability=statistics.probability_of_improvement(
@@ -192,8 +210,8 @@ def _problems(study: Study) -> Table:
     table = Table(
         "problems",
         "Missing and set-aside trials",
-        "Only finished trials enter the statistics. One listed here as finished has a score, but "
-        "another of its files is unusable.",
+        "Only finished trials enter the statistics. A missing one has failed, is still running or "
+        "never began. One listed here as finished has a score, but another of its files is flawed.",
     )
     order = list(Status)
     flawed = sorted((t for t in study.trials if t.remarks), key=lambda t: order.index(t.status))
