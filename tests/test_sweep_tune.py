@@ -37,6 +37,8 @@ class Spy(CartPoleEnv):
         if self.steps > 20 and self.fault and not (self.notes / "mended").exists():
             if self.fault == "raise":
                 raise KeyError("no such door")
+            if self.fault == "die once":
+                (self.notes / "mended").touch()
             os._exit(1)
         return super().step(action)
 """
@@ -97,6 +99,14 @@ def test_failed_trials_are_named_and_run_again_the_next_time(tmp_path, capsys):
     run(tmp_path, **keys)
     assert (tmp_path / "out" / sound / "summary.json").read_text() == summary
     assert not list(tmp_path.rglob("error.txt"))
+
+
+def test_a_trial_whose_process_dies_is_retried(tmp_path):
+    run(tmp_path, settings={"env_config.fault": "die once", "checkpoint_seconds": 1e-9})
+    assert len(list(tmp_path.glob("pid*"))) == 2
+    assert read_table(tmp_path / "out/sweep_spy.Spy/ppo/seed0")["env_steps"].tolist() == [
+        *(16, 32, 48, 64)
+    ]
 
 
 def test_trials_with_remote_runners_give_their_cpus_back(tmp_path):

@@ -81,8 +81,8 @@ def _name_missing(planner: Planner) -> None:
     trials = (trial for arm in planner.arms for trial in arm.trials)
     unfinished = [trial for trial in trials if not trial.is_done and not trial.error]
     for trial in sorted(unfinished, key=lambda trial: -trial.env_steps)[:MAX_NAMED]:
-        where = f"saved at {trial.env_steps:,} steps" if trial.env_steps else "not started"
-        _say(f"unfinished: {trial.folder}, {where}")
+        where = f", saved at {trial.env_steps:,} steps" if trial.env_steps else ""
+        _say(f"unfinished: {trial.folder}{where}")
     for what, count in (("failed", len(planner.failures)), ("unfinished", len(unfinished))):
         if count > MAX_NAMED:
             _say(f"{what}: {count - MAX_NAMED:,} more")

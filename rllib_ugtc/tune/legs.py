@@ -18,7 +18,7 @@ from typing import Any
 from rllib_ugtc.runs import checkpoint
 from rllib_ugtc.runs.files import replacing
 from rllib_ugtc.runs.folder import SUMMARY
-from rllib_ugtc.settings.schema import Settings
+from rllib_ugtc.settings.schema import Settings, applies
 from rllib_ugtc.tune.plan import Trial
 from rllib_ugtc.tune.storage import Mirror, Storage
 
@@ -127,7 +127,8 @@ class Training:
 def config_of(settings: Settings, **options: Any) -> Any:
     from rllib_ugtc.rllib.config import UGTCConfig
 
-    return UGTCConfig(preset=False).update_from_dict(settings.as_dict() | options)
+    given = {name: value for name, value in settings if applies(name, settings.parts)}
+    return UGTCConfig(preset=False).update_from_dict(given | options)
 
 
 def headline(error: BaseException) -> str:
