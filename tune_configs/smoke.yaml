@@ -1,4 +1,4 @@
-# Checks an installation or a cluster: eight short trials, about a minute on two cores.
+# Checks an installation or a cluster: eight short trials, under a minute on two cores.
 methods: [ppo, ugtc-ppo]
 envs: [CartPole-v1, Pendulum-v1]
 seeds: 2
