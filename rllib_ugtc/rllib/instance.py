@@ -4,7 +4,9 @@ import logging
 import math
 import os
 import secrets
+import signal
 import site
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -19,8 +21,11 @@ import psutil
 import ray
 from ray._common.utils import get_default_ray_temp_dir
 from ray._private import ray_constants, services
+from ray._private.node import Node
 from ray._private.utils import get_num_cpus
-from ray.exceptions import ActorDiedError, RayTaskError
+from ray._raylet import RAY_NODE_GROUP_KEY, AuthenticationTokenLoader
+from ray.exceptions import ActorDiedError, OutOfMemoryError, RayActorError, RayTaskError
+from ray.job_config import JobConfig
 from ray.rllib.env import env_runner_group
 
 from rllib_ugtc.errors import InputError
@@ -28,17 +33,26 @@ from rllib_ugtc.settings.schema import Settings
 
 Bundles = Sequence[Mapping[str, float]]
 
+# What a call raises when its actor, or that actor's node, is gone.
+LOST = (RayActorError, OutOfMemoryError, ray.exceptions.ObjectLostError)
 # A private instance declares up to this many CPUs for each real one, so that actors take turns
 # where they would otherwise wait for ever.
 OVERSUBSCRIPTION = 4
 LEAST_PATIENCE = 120.0
 
+_REAPER = """
+import contextlib, psutil, sys
+with contextlib.suppress(psutil.Error):
+    agents = psutil.Process(int(sys.argv[1])).children()
+    sys.stdin.read()
+    for agent in filter(psutil.Process.is_running, agents):
+        agent.kill()
+"""
+
 
 def no_config_upload() -> AbstractContextManager[Any]:
-    """Keep EnvRunnerGroup from putting its config in the object store.
-
-    That starts Ray even when no runner is remote, and ties a runner's restart to the object.
-    """
+    """Keep EnvRunnerGroup from putting its config in the object store, which would start Ray
+    even when no runner is remote."""
     stand_in = SimpleNamespace(**vars(ray) | {"put": lambda value: value})
     return mock.patch.object(env_runner_group, "ray", stand_in)
 
@@ -57,11 +71,12 @@ def connect(bundles: Bundles = (), cpus: float = 0) -> bool:
     """Have an instance that can supply `bundles`. Returns whether the caller must shut it down.
 
     That is the running one, or the cluster that RAY_ADDRESS names (as it does in a job), or else a
-    new private one.
+    new private one, with at least `cpus` as far as `OVERSUBSCRIPTION` allows.
     """
     fresh = not ray.is_initialized()
-    if fresh and os.environ.get("RAY_ADDRESS", "local") != "local":
-        ray.init(logging_level=logging.ERROR)
+    if fresh and (os.environ.get("RAY_ADDRESS") or "local") != "local":
+        AuthenticationTokenLoader.instance().reset_cache()  # of an earlier private instance
+        _init()
     elif fresh:
         start_private(max(cpus, sum(bundle.get("CPU", 0) for bundle in bundles)))
     try:
@@ -71,6 +86,88 @@ def connect(bundles: Bundles = (), cpus: float = 0) -> bool:
             ray.shutdown()
         raise
     return fresh
+
+
+def start_private(cpus: float = 0, **options: Any) -> None:
+    """Start an instance that listens on loopback only, contacts nothing and writes only to Ray's
+    temporary folder. `options` go to `ray.init`."""
+    cores = get_num_cpus(override_docker_cpu_warning=True)
+    defaults = {
+        "address": "local",
+        "num_cpus": max(cores, math.ceil(min(cpus, OVERSUBSCRIPTION * cores))),
+        "include_dashboard": False,
+        # Workers import users' envs from wherever this process can. Each entry is put in front.
+        "job_config": JobConfig(
+            _py_driver_sys_path=[str(Path(p).absolute()) for p in sys.path[::-1]]
+        ),
+        "_system_config": {"enable_worker_prestart": False, "prestart_worker_first_driver": False},
+    }
+    with (
+        private_settings(),
+        mock.patch.object(Node, "start_monitor", lambda _: None),  # one machine cannot scale
+        # It prints a paragraph about each dead worker; whoever called the worker says it in a line.
+        mock.patch.object(ray._private.worker, "listen_error_messages", lambda *_: None),
+    ):
+        _init(**defaults | options)
+    start_reaper(ray._private.worker._global_node)
+
+
+def start_reaper(node: Node) -> None:
+    """End the node's agents if this process is killed. The kernel ends their raylet and the GCS,
+    and they would spend a minute or more trying to tell the one about the other."""
+    processes, kind = node.all_processes, ray_constants.PROCESS_TYPE_REAPER
+    if kind not in processes:  # as it is where the kernel does not help
+        raylet = processes[ray_constants.PROCESS_TYPE_RAYLET][0].process.pid
+        command = [sys.executable, "-P", "-c", _REAPER, str(raylet)]
+        processes[kind] = [
+            services.start_ray_process(command, kind, fate_share=False, pipe_stdin=True)
+        ]
+
+
+@contextmanager
+def private_settings() -> Iterator[None]:
+    """Within the block, nodes start as `start_private` describes, whatever the environment says."""
+    start_api_server = services.start_api_server
+
+    # The API server asks the cloud metadata addresses who it runs on, even with statistics off,
+    # unless its HOME has a bootstrap file. Without a dashboard, that is all it would do.
+    def start_without_probe(include_dashboard: bool | None, *args: Any, **kwargs: Any) -> Any:
+        if not include_dashboard:
+            return None, None
+        Path(get_default_ray_temp_dir()).mkdir(parents=True, exist_ok=True)
+        home = tempfile.mkdtemp(prefix="home_", dir=get_default_ray_temp_dir())  # read later on
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        with mock.patch.dict(os.environ, HOME=home, PYTHONUSERBASE=site.getuserbase()):
+            return start_api_server(include_dashboard, *args, **kwargs)
+
+    environment = {
+        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "off:",
+        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),  # no ~/.ray
+    }
+    with (
+        mock.patch.dict(os.environ, environment),
+        mock.patch.multiple(
+            ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False
+        ),
+        mock.patch.object(services, "start_api_server", start_without_probe),
+        # On a machine with TPUs, Ray would ask the metadata server about those as well.
+        mock.patch.object(
+            ray._private.accelerators.TPUAcceleratorManager,
+            "get_current_node_num_accelerators",
+            lambda: 0,
+        ),
+    ):
+        AuthenticationTokenLoader.instance().reset_cache()  # the nodes read the variable
+        yield
+
+
+def check_supply(bundles: Bundles) -> None:
+    """Refuse what a cluster of fixed size can never supply; Ray would wait for it for ever."""
+    if lack := _shortage(bundles):
+        mend = "lower num_env_runners, num_learners or what each reserves, or add nodes"
+        raise InputError(f"{lack}; {mend}")
 
 
 class Lease:
@@ -83,16 +180,15 @@ class Lease:
         self.first_bundle = int(any(own.values()))  # Tune leaves out an empty one for the trial
         others = [lease for lease in self._held if lease.alive]
         wanted = [bundle for lease in [*others, self] for bundle in lease.actors]
-        # Room for Algorithms yet to come: an instance cannot grow.
-        started = connect(wanted, cpus=math.inf)
+        started = connect(wanted, cpus=math.inf)  # room for Algorithms yet to come
         self._owner: bool = started or any(lease._owner for lease in others)
-        self._worker = _identity()
+        self._identity = _identity()
         self._held.append(self)
 
     @property
     def alive(self) -> bool:
         """False once the instance has been shut down, even if another has been started since."""
-        return _identity() == self._worker
+        return _identity() == self._identity
 
     def close(self) -> None:
         self._held.remove(self)
@@ -110,21 +206,17 @@ class Lease:
             "placement_group_bundle_index": self.first_bundle + index if placed else -1,
         }
 
-    def await_start(self, calls: list[Any], who: str, settings: Settings) -> list[Any]:
-        """The results of new actors' first calls. Ray would wait for ever for a lost node."""
-        deadline, waiting = time.monotonic() + patience(settings), calls
-        while waiting:
-            ready, waiting = ray.wait(waiting, num_returns=len(waiting), timeout=2)
-            for call in ready:
-                fetch(call)
-            if waiting and (lack := _shortage(self.actors)):
-                raise RuntimeError(f"{who} cannot start, for a node was lost: {lack}")
-            if waiting and time.monotonic() > deadline:
+    def await_start(self, calls: list[Any], who: str, settings: Settings) -> None:
+        """Wait for new actors to answer or to die. Ray would wait for ever for a lost node."""
+        deadline = time.monotonic() + patience(settings)
+        while calls := ray.wait(calls, num_returns=len(calls), timeout=2)[1]:
+            if lack := _shortage(self.actors):
+                raise RuntimeError(f"{who} cannot start, because a node was lost: {lack}")
+            if time.monotonic() > deadline:
                 raise RuntimeError(
                     f"{who} did not start within {patience(settings):g} s: the cluster is busy or "
                     "still growing, or a constructor hangs; to wait longer, raise sample_timeout_s"
                 )
-        return ray.get(calls)
 
 
 def patience(settings: Settings) -> float:
@@ -144,6 +236,11 @@ def fetch(call: Any) -> Any:
         raise
 
 
+def fate(loss: Exception) -> str:
+    """What one of `LOST` says of its actor."""
+    return "ran out of memory" if isinstance(loss, OutOfMemoryError) else "died"
+
+
 def node_interface() -> str | None:
     """The network interface at which Ray reaches this node."""
     address = ray.util.get_node_ip_address()
@@ -151,69 +248,24 @@ def node_interface() -> str | None:
     return next((name for name, own in interfaces if address in [a.address for a in own]), None)
 
 
+def _init(**options: Any) -> None:
+    handler = signal.getsignal(signal.SIGTERM)
+    ray.init(**{"logging_level": logging.ERROR} | options)
+    if callable(handler) and handler is not signal.getsignal(signal.SIGTERM):
+        signal.signal(signal.SIGTERM, handler)  # Ray's own exits at once, with nothing saved
+
+
 def _identity() -> str | None:
     return ray.get_runtime_context().get_worker_id() if ray.is_initialized() else None
 
 
-def start_private(cpus: float = 0, **options: Any) -> None:
-    """Start an instance that listens on loopback only, contacts nothing and writes only to Ray's
-    temporary folder. `options` go to `ray.init`."""
-    cores = get_num_cpus(override_docker_cpu_warning=True)
-    with private_settings():
-        ray.init(
-            **{
-                "address": "local",
-                "num_cpus": max(cores, math.ceil(min(cpus, OVERSUBSCRIPTION * cores))),
-                "include_dashboard": False,
-                "logging_level": logging.ERROR,
-                "_system_config": {"enable_worker_prestart": False},
-            }
-            | options
-        )
-
-
-@contextmanager
-def private_settings() -> Iterator[None]:
-    """Within the block, a head node starts as `start_private` describes."""
-    # Ray's API server asks the cloud metadata addresses who it runs on, even with statistics and
-    # the dashboard off, unless it finds this file in its HOME. That process alone gets a HOME of
-    # its own, which is never removed: it may look at any time.
-    Path(get_default_ray_temp_dir()).mkdir(parents=True, exist_ok=True)
-    home = tempfile.mkdtemp(prefix="home_", dir=get_default_ray_temp_dir())
-    Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    start_api_server = services.start_api_server
-
-    def start_away_from_home(*args: Any, **kwargs: Any) -> Any:
-        with mock.patch.dict(os.environ, HOME=home, PYTHONUSERBASE=site.getuserbase()):
-            return start_api_server(*args, **kwargs)
-
-    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # or Ray writes ~/.ray
-    environment = {
-        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": "off:",
-    }
-    with (
-        mock.patch.dict(os.environ, environment),
-        mock.patch.multiple(
-            ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False
-        ),
-        mock.patch.object(services, "start_api_server", start_away_from_home),
-    ):
-        yield
-
-
-def check_supply(bundles: Bundles) -> None:
-    """Refuse what a cluster of fixed size can never supply; Ray would wait for it for ever."""
-    if lack := _shortage(bundles):
-        mend = "lower num_env_runners, num_learners or what each reserves, or add nodes"
-        raise InputError(f"{lack}; {mend}")
-
-
 def _shortage(bundles: Bundles) -> str | None:
-    if not bundles or _autoscales():
+    alive = [node for node in ray.nodes() if node["Alive"]]
+    # The cluster launcher and KubeRay label their nodes so, and either may yet add more.
+    if any(RAY_NODE_GROUP_KEY in node["Labels"] for node in alive):
         return None
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    nodes = [node["Resources"] for node in alive]
+    bundles = [{name: amount for name, amount in bundle.items() if amount} for bundle in bundles]
     wanted: Counter[str] = Counter()
     for bundle in bundles:
         wanted.update(bundle)
@@ -223,15 +275,7 @@ def _shortage(bundles: Bundles) -> str | None:
     for bundle in sorted(bundles, key=lambda b: (-len(b), -sum(b.values()))):
         fitting = [n for n in nodes if all(n.get(r, 0) + 1e-9 >= a for r, a in bundle.items())]
         if not fitting:
-            return f"no node has room for a process that needs {dict(bundle)}"
+            return f"no node has room for a process that needs {bundle}"
         for resource, amount in bundle.items():
-            fitting[0][resource] = fitting[0].get(resource, 0) - amount
+            fitting[0][resource] -= amount
     return None
-
-
-def _autoscales() -> bool:
-    """Whether an autoscaler may yet add nodes: KubeRay's, or the cluster launcher's."""
-    if ray._private.state.state.get_cluster_config() is not None:
-        groups = ray._private.state.state.get_cluster_config().node_group_configs
-        return any(group.max_count > group.min_count or group.max_count < 0 for group in groups)
-    return False

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import ray
 import torch.distributed
-from ray.exceptions import RayActorError
+from ray.exceptions import RayTaskError
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core import COMPONENT_LEARNER, COMPONENT_OPTIMIZER, COMPONENT_RL_MODULE
 from ray.rllib.core.learner.learner import Learner
@@ -47,7 +47,6 @@ class RemoteLearners(LearnerGroup):
         self._learner, self._ts_dropped = None, 0
         self._workers: list[Any] = []
         self._state: State = {}
-        self.restarts = 0
         try:
             self._start()
             self._state = self._on_each(_state)[0]
@@ -83,30 +82,30 @@ class RemoteLearners(LearnerGroup):
         ]
         self._worker_manager = FaultTolerantActorManager(self._workers)
         calls = [worker.apply.remote(_introduce, rank) for rank, worker in enumerate(self._workers)]
-        nodes = self._lease.await_start(calls, "the learners", settings)
+        self._lease.await_start(calls, "the learners", settings)
+        nodes = [instance.fetch(call) for call in calls]
         if len(nodes) > 1:
             host = self._workers[0].apply.remote(_host_meeting, len(set(nodes)) == 1)
             self._call(_join, host)
         self._call(_build, self._state)
 
     def _on_each(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
-        """Call every learner. If one has died, start them all anew from the state held here."""
-        for attempt in range(1, ATTEMPTS + 1):
+        """Call every learner. If one is lost, start them all anew from the state held here."""
+        attempt = 0
+        while True:
+            attempt += 1
             try:
                 if not self._workers:
                     self._start()
                 return self._call(function, *arguments)
             except Exception as error:
-                # A survivor's broken all-reduce may be reported before the death that caused it.
-                died = isinstance(error, RayActorError) or self._any_dead()
+                fate = self._fate(error)
                 self.shutdown()  # the others may be waiting in an all-reduce
-                if not died:
+                if fate is None:
                     raise
-                if attempt < ATTEMPTS:
-                    logging.getLogger(__name__).warning("a learner died; restarting the learners")
-                    self.restarts += 1
-                cause = error
-        raise RuntimeError(f"a learner died {ATTEMPTS} times in a row") from cause
+                if attempt == ATTEMPTS:
+                    raise RuntimeError(f"a learner {fate}, {ATTEMPTS} times in a row") from error
+                logging.getLogger(__name__).warning("a learner %s; restarting the learners", fate)
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         calls = [worker.apply.remote(function, *arguments) for worker in self._workers]
@@ -116,14 +115,20 @@ class RemoteLearners(LearnerGroup):
             results[call] = instance.fetch(call)
         return [results[call] for call in calls]
 
-    def _any_dead(self) -> bool:
+    def _fate(self, error: Exception) -> str | None:
+        """What became of a learner, if the loss of one is behind the error."""
+        if isinstance(error, instance.LOST):
+            return instance.fate(error)
+        # A survivor's broken all-reduce may be reported before the death that caused it.
+        if not (isinstance(error, RuntimeError) and isinstance(error.__cause__, RayTaskError)):
+            return None
         calls = [worker.apply.remote(bool) for worker in self._workers]
-        answered, _ = ray.wait(calls, num_returns=len(calls), timeout=ROLL_CALL_SECONDS)
+        answered, silent = ray.wait(calls, num_returns=len(calls), timeout=ROLL_CALL_SECONDS)
         try:
             ray.get(answered)
-        except RayActorError:
-            return True
-        return False
+        except instance.LOST as loss:
+            return instance.fate(loss)
+        return "stopped answering" if silent else None
 
 
 # What follows runs in the learners' processes.

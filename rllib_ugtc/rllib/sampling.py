@@ -2,11 +2,10 @@
 
 import logging
 import time
-from collections.abc import Collection
+from collections.abc import Iterable
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
@@ -44,9 +43,9 @@ class RemoteSampling:
         self._ahead: dict[int, Any] = {}  # calls for the rollouts of the next iteration
         self._next = 0
 
-    def await_start(self, indices: Collection[int] | None = None) -> None:
-        pings = [self.actors[index].ping.remote() for index in indices or self.actors]
-        self.lease.await_start(pings, f"the runners of {self.settings.env}", self.settings)
+    def await_start(self) -> None:
+        for ping in self._started(self.actors):
+            instance.fetch(ping)
 
     def collect(self, iteration: int, weights: Arrays) -> list[Harvest]:
         shared = ray.put(weights)
@@ -96,8 +95,8 @@ class RemoteSampling:
             index = waiting.pop(ready[0])
             try:
                 harvests[index] = instance.fetch(ready[0])
-            except (RayActorError, ray.exceptions.ObjectLostError):
-                faults[index] = "died"
+            except instance.LOST as error:
+                faults[index] = instance.fate(error)
         hung = f"gave no rollout within sample_timeout_s={timeout:g}"
         faults |= dict.fromkeys(waiting.values(), hung)
         return {i: f"runner {i} of {self.settings.env} {fault}" for i, fault in faults.items()}
@@ -116,4 +115,9 @@ class RemoteSampling:
             )
             self.group._worker_manager.set_actor_state(index, healthy=True)
             self.restarts += 1
-        self.await_start(faults)
+        self._started(faults)  # so that the time to start does not count as a hang
+
+    def _started(self, indices: Iterable[int]) -> list[Any]:
+        pings = [self.actors[index].ping.remote() for index in indices]
+        self.lease.await_start(pings, f"the runners of {self.settings.env}", self.settings)
+        return pings
