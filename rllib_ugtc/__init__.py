@@ -1,5 +1,6 @@
 """Uncertainty-gated advantages and sampled critics on Ray RLlib."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -27,3 +28,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+if "gymnasium" in sys.modules:  # `core` must load without it
+    import_module(f"{__name__}.envs")  # registers IndoorEscape-v0 and the other MDPs

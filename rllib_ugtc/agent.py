@@ -1,11 +1,15 @@
 """A trained policy, ready to act. Imports no Ray."""
 
 import os
+from dataclasses import replace
+from functools import cached_property
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 import torch
 
+from rllib_ugtc.core.intervals import Beliefs, Evidence
 from rllib_ugtc.core.model import Model
 from rllib_ugtc.core.specs import GateSpec, ModelSpec, pick
 from rllib_ugtc.envs.spaces import ActionCodec, Description, ObservationCodec
@@ -28,6 +32,7 @@ class Agent:
 
     def __init__(self, settings: Settings, observations: Description, actions: Description) -> None:
         self.settings = settings
+        self.evidence: checkpoint.Arrays | None = None  # the pool and the ledger
         self.observation_codec = ObservationCodec(observations)
         self.action_codec = ActionCodec(actions)
         if settings.use_sde and self.action_codec.choices:
@@ -62,8 +67,53 @@ class Agent:
         values = self.model.critics.long_horizon(self.model.values(encoded)).mean(0).numpy()
         return values.item() if single else values
 
+    def value_interval(self, observation: Any, level: float = 0.95) -> tuple[Any, Any, Any]:
+        """(value, low, high) for the exploring policy's expected discounted return.
+
+        The value is corrected by the returns seen in training, so it is nearer the truth than
+        `value`'s, which reads the latest critic alone.
+        """
+        if not 0 < level < 1:
+            raise InputError(f"level={level!r} must lie between 0 and 1, as 0.95 does")
+        encoded, single = self._encode(observation)
+        value, deviation = (part.numpy() for part in self.beliefs(encoded))
+        reach = NormalDist().inv_cdf(0.5 + level / 2) * deviation
+        low, high = value - reach, value + reach
+        return (value.item(), low.item(), high.item()) if single else (value, low, high)
+
+    @cached_property
+    def beliefs(self) -> Beliefs:
+        settings = self.settings
+        if not settings.kept_samples:
+            raise InputError(
+                f"{settings.method} has no sampled critic, and so no value intervals; train with "
+                f"{replace(settings.parts, lt=True)}"
+            )
+        if self.evidence is None:
+            raise InputError("intervals need the kept samples: use algo.agent() or load_agent")
+        evidence = Evidence(self.model, settings.kept_samples)
+        load_arrays(evidence, self.evidence)
+        if not evidence.suffices():
+            raise InputError("this run is too short for value intervals; train it for longer")
+        return Beliefs(self.model, evidence)
+
+    @classmethod
+    def of(cls, saved: checkpoint.Checkpoint) -> "Agent":
+        agent = cls(saved.settings, saved.observation_space, saved.action_space)
+        load_arrays(agent.model, saved.arrays["model"])
+        agent.evidence = saved.arrays.get("evidence")
+        return agent
+
     def _encode(self, observation: Any) -> tuple[torch.Tensor, bool]:
         codec = self.observation_codec
+        if (
+            isinstance(observation, tuple)
+            and codec.description["kind"] != "Tuple"
+            and isinstance(observation[-1], dict)
+        ):
+            raise ValueError(
+                "this is the pair that reset() returns; give its observation, not its info"
+            )
         single = codec.is_single(observation)
         encoded = codec.encode([observation] if single else observation)
         if not np.isfinite(encoded).all():
@@ -73,7 +123,4 @@ class Agent:
 
 def load_agent(path: str | os.PathLike[str], *, best: bool = False) -> Agent:
     """Load the latest policy of a run folder, its `best` one, or a checkpoint. Runs no pickle."""
-    saved = checkpoint.load(path, best=best, groups=["model"])
-    agent = Agent(saved.settings, saved.observation_space, saved.action_space)
-    load_arrays(agent.model, saved.arrays["model"])
-    return agent
+    return Agent.of(checkpoint.load(path, best=best, groups=["model", "evidence"]))

@@ -73,6 +73,14 @@ def evaluate(
 
 
 @app.command()
+def calibrate(run: Run, as_json: Json = False) -> None:
+    """Check a run's value intervals against exact values, or against fresh returns."""
+    from rllib_ugtc.cli import scoring
+
+    scoring.calibrate(run, as_json=as_json)
+
+
+@app.command()
 def sweep(
     file: Annotated[Path, Argument(metavar="FILE.yaml", help="Methods, envs, seeds and more")],
     out: Annotated[

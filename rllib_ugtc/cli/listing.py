@@ -28,6 +28,8 @@ def _allowed(schema: dict[str, Any]) -> str:
         return ", ".join(dict.fromkeys(map(_allowed, schema["anyOf"])))
     if "enum" in schema or "const" in schema:
         return ", ".join(schema.get("enum") or [schema["const"]])
+    if isinstance(schema.get("additionalProperties"), dict):
+        return "schedule"
     if schema["type"] == "array":
         return "schedule" if schema["items"]["type"] == "array" else "list of integers"
     bounds = (f"{sign} {schema[key]:g}" for key, sign in _BOUNDS.items() if key in schema)

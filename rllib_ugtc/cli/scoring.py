@@ -1,4 +1,4 @@
-"""`ugtc evaluate`."""
+"""`ugtc evaluate` and `ugtc calibrate`."""
 
 import json
 import sys
@@ -27,3 +27,23 @@ def evaluate(run: Path, episodes: int | None, *, best: bool, as_json: bool) -> N
             f"{settings.method} on {settings.env}: {score['return_mean']:.1f} ± "
             f"{score['return_std']:.1f} over {score['episodes']} episodes"
         )
+
+
+def calibrate(run: Path, *, as_json: bool) -> None:
+    from rllib_ugtc import calibration
+
+    with redirect_stdout(sys.stderr), torch_threads(1):
+        result = calibration.calibrate(run)
+    if as_json:
+        print(json.dumps(result))
+        return
+    exact = result["reference"] == "exact"
+    truth = "exact values" if exact else f"fresh returns (± {result['reference_error']:.3g})"
+    print(f"Against {truth} at {result['states']} states\n\nlevel  coverage     width     score")
+    for row in result["levels"]:
+        print("{level:5.0%}  {coverage:8.3f}  {width:8.3g}  {interval_score:8.3g}".format(**row))
+    print(f"\nMSE against the policy's own values  {result['policy_mse']:.3g}")
+    if "kl" in result:
+        print(f"MSE against the optimal values       {result['mse']:.3g}")
+        print(f"KL from the optimal policy           {result['kl']:.3g}")
+    print("Pictures:", *result["pictures"])

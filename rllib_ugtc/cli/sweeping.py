@@ -4,7 +4,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from rllib_ugtc.cli.training import _interruption
+from rllib_ugtc.cli.training import interruption
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.tune import display
 from rllib_ugtc.tune.legs import ERROR
@@ -57,7 +57,7 @@ def _run(planner: Planner) -> None:
     with cluster(planner.arms, planner.manifest.storage) as token:
         planner.manifest.save()
         # After Ray has started, as that replaces the handler of SIGTERM.
-        with _interruption() as interrupted, display.progress(planner.arms) as show:
+        with interruption() as interrupted, display.progress(planner.arms) as show:
             execute(planner, token, interrupted, show)
 
 

@@ -77,7 +77,7 @@ def _run(settings: Settings, out: Path, *, resume: bool) -> None:
     given = settings.as_dict() | {"run_dir": out, "resume": resume}
     algorithm = UGTCConfig(preset=False).update_from_dict(given).build_algo()
     progress = algorithm.progress
-    with _interruption() as interrupted:
+    with interruption() as interrupted:
         try:
             with progress_bar(settings, progress) as show:
                 while progress.env_steps < settings.steps and not interrupted.is_set():
@@ -103,7 +103,7 @@ def _run(settings: Settings, out: Path, *, resume: bool) -> None:
 
 
 @contextmanager
-def _interruption() -> Iterator[Event]:
+def interruption() -> Iterator[Event]:
     """The first Ctrl-C or SIGTERM asks for a stop after the iteration. A second stops at once."""
     interrupted = Event()
 

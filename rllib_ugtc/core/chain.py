@@ -31,7 +31,7 @@ class Chain(nn.Module):
         self.owner = torch.cat(
             [torch.arange(members).repeat_interleave(p[0].numel()) for p in network.parameters()]
         ).to(flat.values.device)
-        self.sampler = Sampler(flat, _prior_std(network, spec.prior_std), spec)
+        self.sampler = Sampler(flat, spec)
         self.register_buffer("variance", new(members))
         if spec.importance_weight == "monte_carlo":
             self.register_buffer("auxiliary", flat.values.repeat(AUXILIARY_CRITICS, 1))
@@ -131,14 +131,3 @@ class Chain(nn.Module):
             self.known_inputs.copy_(inputs)
             self.known_returns.copy_(returns)
         return weight
-
-
-def _prior_std(network: StackedMLP, given: float | None) -> Tensor:
-    """One number if given. Else 1 for the first layer and for biases, and for the other layers a
-    width that keeps the signal's size: under a wider prior, idle weights drift until the network
-    is chaotic."""
-    inner = {id(weight): (2 / weight.shape[2]) ** 0.5 for weight in network.weights[1:]}
-    widths = [
-        torch.full_like(p, given or inner.get(id(p), 1.0)).flatten() for p in network.parameters()
-    ]
-    return torch.cat(widths)

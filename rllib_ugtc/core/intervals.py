@@ -19,6 +19,7 @@ from rllib_ugtc.core.model import Model
 from rllib_ugtc.core.pool import Pool
 
 MIN_BLOCKS = 3
+GROUPS = 4
 # A cell's own scatter is too noisy to stand alone: that of all cells counts as this many blocks.
 POOLED_BLOCKS = 20
 
@@ -54,7 +55,7 @@ def measure_errors(visits: Tensor, totals: Tensor, squares: Tensor, times: Tenso
     mean = totals.sum(0) / count
     age = (visits * times[:, None]).sum(0) / count
     offsets = times[:, None] - age
-    leverage = (visits * offsets.square()).sum(0).clamp_min(1e-12)
+    leverage = (visits * offsets.square()).sum(0) + 1e-6
     slope = (offsets * (totals - visits * mean)).sum(0) / leverage
     scatter = (totals - visits * (mean + slope * offsets)).square().sum(0)
 
@@ -67,18 +68,32 @@ def measure_errors(visits: Tensor, totals: Tensor, squares: Tensor, times: Tenso
     per_visit = (freedom * own + POOLED_BLOCKS * pooled) / (freedom + POOLED_BLOCKS) + 1e-30
 
     slope_noise = per_visit / leverage
-    steepness = _excess_variance(slope, slope_noise, torch.ones_like(slope))
+    spanning = leverage > 1e-4
+    steepness = _excess_variance(slope * spanning, slope_noise, torch.ones_like(slope))
     trust = steepness / (steepness + slope_noise)
     drift = -age * trust * slope
     return Errors(mean, per_visit / count, drift, age.square() * trust * slope_noise)
 
 
 def _excess_variance(measured: Tensor, noise: Tensor, shape: Tensor) -> Tensor:
-    """The c under which measured ~ Normal(0, c * shape + noise) is most likely."""
+    """The c in measured ~ Normal(0, c * shape + noise): its posterior mean, from a prior that is
+    flat in its square root. Where the data say little, that errs on the wide side."""
     top = (measured.square() / shape).max() + 1e-30
     candidates = top * torch.logspace(-10, 0, 101, dtype=top.dtype, device=top.device)
     variances = candidates[:, None] * shape + noise
-    return candidates[(measured.square() / variances + variances.log()).sum(1).argmin()]
+    fits = (measured.square() / variances + variances.log()).sum(1)
+    return (0.5 * (candidates.log() - fits)).softmax(0) @ candidates
+
+
+def _inflation(errors: Tensor, noise: Tensor, spread: Tensor, visits: Tensor) -> Tensor:
+    """For each cell, by how much the pool's `spread` understates `errors`.
+
+    Cells are judged with others that are about as often visited: rare ones are fitted worst.
+    """
+    factors = torch.ones_like(errors)
+    for group in visits.argsort(stable=True).tensor_split(max(min(GROUPS, len(visits) // 8), 1)):
+        factors[group] = _excess_variance(errors[group], noise[group], spread[group])
+    return factors
 
 
 class Beliefs:
@@ -92,24 +107,29 @@ class Beliefs:
             table[blocks][:, cells] for table in (ledger.visits, ledger.totals, ledger.squares)
         )
         self.anchors = model.inputs(ledger.anchors[cells]).T
-        samples = self.pool.values(ledger.anchors[cells]).double()
-        lengths = visits.sum(1)
+        self.samples = samples = self.pool.values(ledger.anchors[cells]).double()
+        lengths, counts = visits.sum(1), visits.sum(0)
         times = (lengths.cumsum(0) - lengths / 2) / lengths.sum() - 1
         errors = measure_errors(visits, totals - visits * samples.mean(0), squares, times)
 
+        # The pool has learned from these same returns, so a small measured error proves little:
+        # its spread is only ever widened.
         spread = samples.var(0) + 1e-30
-        self.inflation = _excess_variance(errors.mean, errors.noise, spread).clamp_min(1)
-        trust = self.inflation * spread / (self.inflation * spread + errors.noise)
+        doubt = spread * _inflation(errors.mean, errors.noise, spread, counts).clamp_min(1)
+        doubt = doubt.maximum(errors.mean.square() - errors.noise)  # errors have heavy tails
+        trust = doubt / (doubt + errors.noise)
         self.shift = trust * errors.mean + errors.drift
         self.variance = trust * errors.noise + errors.drift_variance
-        self.roughness = torch.zeros(())
-        self.errors, self.samples = errors, samples
+
+        # How fast the error changes from place to place shows between neighbouring anchors.
+        other = torch.cdist(self.anchors, self.anchors).fill_diagonal_(torch.inf).argmin(1)
+        gaps, noise = errors.mean - errors.mean[other], errors.noise + errors.noise[other]
+        apart = (samples - samples[:, other]).var(0) + 1e-30
+        self.roughness = _inflation(gaps, noise, apart, counts).clamp_min(1)
 
     def __call__(self, observations: Tensor) -> tuple[Tensor, Tensor]:
         samples = self.pool.values(observations).double()
-        inputs = self.model.inputs(observations).T
-        cells = nearest(inputs, self.anchors)
+        cells = nearest(self.model.inputs(observations).T, self.anchors)
         apart = (samples - self.samples[:, cells]).var(0)
-        return samples.mean(0) + self.shift[cells], (
-            self.variance[cells] + self.inflation * apart
-        ).sqrt()
+        variance = self.variance[cells] + self.roughness[cells] * apart
+        return samples.mean(0) + self.shift[cells], variance.sqrt()

@@ -12,7 +12,7 @@ from rllib_ugtc.core.distributions import (
     Gaussian,
     StateDependentGaussian,
 )
-from rllib_ugtc.core.networks import StackedMLP, chunks
+from rllib_ugtc.core.networks import StackedMLP, chunks, flatten
 from rllib_ugtc.core.normalizer import OBSERVATION_CLIP, Normalizer
 from rllib_ugtc.core.rollout import Rollout
 from rllib_ugtc.core.specs import ModelSpec
@@ -41,6 +41,8 @@ class Model(nn.Module):
             else Critics(inputs, spec.fcnet_hiddens, activation, spec.lambda_, generator)
         )
         self.requires_grad_(False)
+        # Laid out as a trainer's are, so that every copy rounds alike and acts alike.
+        flatten(self.parameters())
 
     def inputs(self, observations: Tensor) -> Tensor:
         """Raw [batch, features] to what the networks read, [features, batch]."""

@@ -1,6 +1,6 @@
 """UGTC for a training loop of your own."""
 
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,8 @@ class UGTCModule(nn.Module):
         self, obs_dim: int, *, activation: Activation = "tanh", lr: float = 1e-3, **settings: Any
     ) -> None:
         super().__init__()
+        if activation not in get_args(Activation):
+            raise ValueError(f"activation={activation!r} must be one of {get_args(Activation)}")
         self.obs_dim, self.lr = obs_dim, lr
         self.critics = GatedCritics(obs_dim, activation, GateSpec(**settings), None)
         self.estimate: Estimate | None = None  # of the last rollout: values, targets, gate
@@ -36,6 +38,7 @@ class UGTCModule(nn.Module):
         obs = self._tensor(obs)
         return self.critics(obs.reshape(-1, self.obs_dim).T).view(-1, *obs.shape[:-1])
 
+    @torch.inference_mode(False)  # what it keeps must be fit for a later backward pass
     @torch.no_grad()
     def compute_advantages(
         self,
@@ -52,6 +55,8 @@ class UGTCModule(nn.Module):
         a time limit, and `next_obs` there, which must be its final observation, keeps its value.
         In training mode, each call moves the gate's running average of disagreement.
         """
+        if not 0 <= gamma <= 1:
+            raise ValueError(f"gamma={gamma} must lie from 0 to 1")
         obs, next_obs, rewards, dones = map(self._tensor, (obs, next_obs, rewards, dones))
         cut = torch.zeros_like(dones) if truncated is None else self._tensor(truncated)
         if rewards.ndim not in (1, 2) or not rewards.numel():

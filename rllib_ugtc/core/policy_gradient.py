@@ -89,7 +89,9 @@ class PolicyGradient(nn.Module):
             if self.evidence:
                 now, after = (model.critics.long_horizon(v).mean(0) for v in values)
                 self.bookkeeper.enter(model, rollout, now, after, iteration + 1)
-                self.evidence.pool.offer(model, iteration + 1)
+                pool = self.evidence.pool
+                pool.offer(model, observations, iteration + 1)
+                figures |= {"pool_width": pool.width, "pool_effective_size": pool.effective_size}
         model.critics.track(estimate)
 
         self._load(inputs, rollout, estimate, rates)

@@ -18,6 +18,8 @@ class Pool(nn.Module):
     input_scale: Tensor
     return_shift: Tensor
     return_scale: Tensor
+    width: Tensor  # of the middle 95% of the samples' values, in reward units
+    effective_size: Tensor  # how many independent samples the pool is worth
 
     def __init__(self, model: Model, size: int) -> None:
         super().__init__()
@@ -29,8 +31,10 @@ class Pool(nn.Module):
         self.register_buffer("input_scale", torch.ones(size, like.sizes[0], 1))
         self.register_buffer("return_shift", torch.zeros(size, 1))
         self.register_buffer("return_scale", torch.ones(size, 1))
+        self.register_buffer("width", torch.zeros(()))
+        self.register_buffer("effective_size", torch.zeros(()))
 
-    def offer(self, model: Model, iteration: int) -> None:
+    def offer(self, model: Model, observations: Tensor, iteration: int) -> None:
         """Keep the current sample if it is time for one. An ensemble's chains take turns."""
         times = self.drawn_at.tolist()
         if iteration - max(times) < WINDOW * iteration / len(times):
@@ -45,6 +49,17 @@ class Pool(nn.Module):
         self.return_shift[place], self.return_scale[place] = (
             model.returns.shift,
             model.returns.scale,
+        )
+        if place % 4 == 3:
+            self._diagnose(observations[:: -(-len(observations) // 16)])
+
+    def _diagnose(self, observations: Tensor) -> None:
+        deviations = (values := self.values(observations)) - values.mean(0)
+        variance = deviations.square().mean(0)
+        memory = (deviations[1:] * deviations[:-1]).sum() / (deviations.square().sum() + 1e-30)
+        self.width.copy_(3.92 * variance.sqrt().mean())
+        self.effective_size.copy_(
+            len(values) * (1 - memory.clamp_min(0)) / (1 + memory.clamp_min(0))
         )
 
     def values(self, observations: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from rllib_ugtc.core.specs import ChainSpec
 
 # The batches' own noise may supply this share of what a step should have, and no more. The share
 # is estimated one parameter at a time, so its correlations are what is left of the error.
-NOISE_SHARE = 0.1
+NOISE_SHARE = 0.2
 # Until this many pseudo-populations have been seen, the chain is burning in and takes longer steps.
 BURN_IN = 4
 
@@ -35,9 +35,9 @@ class Sampler(nn.Module):
     force_variance: Tensor  # of that mean, from one batch to the next
     batches: Tensor
 
-    def __init__(self, flat: Flat, prior_std: Tensor, spec: ChainSpec) -> None:
+    def __init__(self, flat: Flat, spec: ChainSpec) -> None:
         super().__init__()
-        self.flat, self.spec, self.prior_precision = flat, spec, prior_std**-2
+        self.flat, self.spec = flat, spec
         self.friction = spec.friction if spec.sampler == "sghmc" else 1.0
         for name in ("momentum", "square", "previous_force", "force_variance"):
             self.register_buffer(name, torch.zeros_like(flat.values))
@@ -60,7 +60,7 @@ class Sampler(nn.Module):
         temperature = variance / population
         self._count = count
         self._weight.copy_(weight)
-        self._pull.copy_(temperature * self.prior_precision)
+        self._pull.copy_(temperature / self.spec.prior_std**2)
         self._heat.copy_(2 * temperature)
         self._total_force.zero_()
         if not self.spec.preconditioned:

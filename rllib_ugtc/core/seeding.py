@@ -19,6 +19,7 @@ class Stream(IntEnum):
     EVALUATION = 5
     FINAL_EVALUATION = 6
     GLOBAL = 7
+    CALIBRATION = 8
 
 
 def seeds(seed: int, stream: Stream, *counters: int, count: int = 1) -> list[int]:

@@ -1,7 +1,7 @@
 """Plain descriptions of what `core` builds. Their fields carry the names of the settings."""
 
 from dataclasses import dataclass, fields
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 Activation = Literal["tanh", "relu", "elu"]
 GateMode = Literal["uncertainty", "constant", "shuffled", "inverted"]
@@ -31,6 +31,15 @@ class GateSpec:
     gate_constant: float = 0.5
     ugtc_hiddens: tuple[int, ...] = (64, 64)
 
+    def __post_init__(self) -> None:
+        for name in ("lambda_fast", "lambda_slow", "gate_momentum", "gate_constant"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise ValueError(f"{name}={getattr(self, name)} must lie from 0 to 1")
+        if self.ensemble_size < 2:
+            raise ValueError(f"ensemble_size={self.ensemble_size} cannot disagree; give 2 or more")
+        if self.gate not in get_args(GateMode):
+            raise ValueError(f"gate={self.gate!r} must be one of {get_args(GateMode)}")
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -58,7 +67,7 @@ class ChainSpec:
     inner_steps: int
     minibatch_size: int | None
     pseudo_population: int
-    prior_std: float | None
+    prior_std: float
     noise_scale: float | None
     noise_gain: float
     importance_weight: WeightEstimator

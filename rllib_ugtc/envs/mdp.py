@@ -21,6 +21,13 @@ class MDP:
     def observe(self, states: np.ndarray) -> np.ndarray:
         return states.copy() if self.features is None else self.features[states]
 
+    def reachable(self) -> np.ndarray:
+        """Which states some policy can come to, [S]."""
+        links, found = self.transitions.any(1) & ~self.terminal[:, None], self.start > 0
+        while (more := links[found].any(0) & ~found).any():
+            found |= more
+        return found
+
     def action_values(self, values: np.ndarray, gamma: float) -> np.ndarray:
         return (self.transitions * (self.rewards + gamma * values * ~self.terminal)).sum(2)
 
@@ -101,6 +108,8 @@ def mdp_of(env: Any) -> MDP | None:
     if isinstance(getattr(env, "mdp", None), MDP):
         return env.mdp
     if not (isinstance(getattr(env, "P", None), dict) and hasattr(env, "initial_state_distrib")):
+        return None
+    if getattr(env, "fickle_passenger", False):  # a rule of Taxi that its table leaves out
         return None
     shape = len(env.P), len(env.P[0]), len(env.P)
     transitions, payoffs, terminal = np.zeros(shape), np.zeros(shape), np.zeros(shape[0], bool)

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from rllib_ugtc.envs.batches import CartPoles, EnvList
 from rllib_ugtc.envs.bullet import BULLET_TASKS, make_bullet
 from rllib_ugtc.envs.quiet import quiet
 from rllib_ugtc.errors import InputError, unknown
+from rllib_ugtc.settings.reading import UNSAVED
 
 _CARTPOLE = "gymnasium.envs.classic_control.cartpole:CartPoleVectorEnv"
 _OWN_ENVS = "For an env of your own, give `module:Id`, where importing the module registers it."
@@ -38,6 +40,16 @@ class EnvSource:
     def find(name: str, config: dict[str, Any]) -> "EnvSource":
         """Look up a Gymnasium id, `module:Id` or `module:Class`."""
         module, _, key = name.rpartition(":")
+        if UNSAVED in repr(config):
+            raise InputError(
+                f"env_config={config} held Python objects, which are never saved; give it again, "
+                "as in UGTC.from_checkpoint(path, env_config=...)"
+            )
+        if (
+            module
+            and not all(part.isidentifier() for part in module.removesuffix(".py").split("."))
+        ) or module.endswith(".py"):
+            raise InputError(f"'{module}' is no module's name; for ./my_env.py, write my_env:{key}")
         if module:
             try:
                 home = importlib.import_module(module)
@@ -49,14 +61,15 @@ class EnvSource:
             with quiet():
                 importlib.import_module("pybullet_envs_gymnasium")
         if key not in gym.registry:
-            versions = [known for known in gym.registry if parse_env_id(known)[1] == key]
+            versions = [known for known in gym.registry if parse_env_id(known)[:2] == (None, key)]
             raise unknown("env", key, versions[-1:] or gym.registry, _OWN_ENVS)
         return EnvSource(name, gym.registry[key], config)
 
     @property
     def time_limit(self) -> int | None:
         declared = self.maker.max_episode_steps if isinstance(self.maker, EnvSpec) else None
-        return self.config.get("max_episode_steps", declared)
+        limit = self.config.get("max_episode_steps") or declared
+        return None if limit == -1 else limit  # Gymnasium's "no limit"
 
     @property
     def uses_pybullet(self) -> bool:
@@ -65,18 +78,26 @@ class EnvSource:
     def batch(self, count: int, worker: int = 0) -> VectorEnv:
         try:
             return self._vectorized(count) or EnvList([self.one(worker, i) for i in range(count)])
-        except (gym.error.DependencyNotInstalled, ModuleNotFoundError) as error:
-            raise InputError(f"{self.name} needs a package that is missing: {error}") from None
+        except (gym.error.DependencyNotInstalled, ImportError) as error:
+            family = self.name.rpartition("-v")[0] + "-v"
+            others = [known for known in gym.registry if known.startswith(family)]
+            newer = (
+                f" A newer version is {others[-1]}." if others[-1:] not in ([], [self.name]) else ""
+            )
+            raise InputError(
+                f"{self.name} needs a package that is missing: {error}{newer}"
+            ) from None
 
     def one(self, worker: int = 0, index: int = 0, **extra: Any) -> gym.Env:
         if isinstance(self.maker, EnvSpec):
-            self._check_config(self.maker)
+            self._check_config(self.maker.entry_point, "max_episode_steps")
             with quiet() if self.uses_pybullet else nullcontext():
                 return gym.make(self.maker, disable_env_checker=True, **self.config | extra)
         parameters = list(inspect.signature(self.maker).parameters)
         if isinstance(self.maker, type) and not any(
             word in name for name in parameters[:1] for word in ("config", "cfg", "context")
         ):
+            self._check_config(self.maker)
             env = self.maker(**self.config | extra)  # Gymnasium's convention, and below RLlib's
         else:
             config = EnvConfig(self.config | extra)
@@ -99,23 +120,22 @@ class EnvSource:
         if entry is None:
             return None
         entry = load_env_creator(entry) if isinstance(entry, str) else entry
-        mode = {"autoreset_mode": AutoresetMode.DISABLED}
-        if "autoreset_mode" not in inspect.signature(entry).parameters:
-            if getattr(entry, "metadata", {}).get("autoreset_mode") != mode.pop("autoreset_mode"):
-                return None
-        self._check_config(spec)
-        limit = {"max_episode_steps": spec.max_episode_steps} if spec.max_episode_steps else {}
-        return entry(num_envs=count, **spec.kwargs | limit | mode | self.config)
+        mode = {}
+        if "autoreset_mode" in inspect.signature(entry).parameters:
+            mode = {"autoreset_mode": AutoresetMode.DISABLED}
+        elif getattr(entry, "metadata", {}).get("autoreset_mode") != AutoresetMode.DISABLED:
+            return None
+        self._check_config(spec.entry_point, "max_episode_steps")
+        limit = {"max_episode_steps": self.time_limit or sys.maxsize}
+        return entry(num_envs=count, **spec.kwargs | mode | self.config | limit)
 
-    def _check_config(self, spec: EnvSpec) -> None:
-        if not self.config or spec.entry_point is None:
+    def _check_config(self, entry: Any, *also: str) -> None:
+        if not self.config or entry is None:
             return
-        entry = spec.entry_point
         with quiet():
             creator = load_env_creator(entry) if isinstance(entry, str) else entry
         parameters = inspect.signature(creator).parameters
         if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
-            known = [*parameters, "max_episode_steps"]
             for key in self.config:
-                if key not in known:
+                if key not in (known := [*parameters, *also]):
                     raise unknown(f"env_config key for {self.name}", key, known)

@@ -143,8 +143,9 @@ class ActionCodec:
                 np.array(description[end], self.dtype) for end in ("low", "high")
             )
             # Some envs write "unbounded" as the largest float.
-            bounded = (np.abs(self.low) < 1e30) & (np.abs(self.high) < 1e30)
-            low, high = np.where(bounded, self.low, -1), np.where(bounded, self.high, 1)
+            below, above = np.abs(self.low) < 1e30, np.abs(self.high) < 1e30
+            low = np.where(below, self.low, np.where(above, self.high - 2, -1))
+            high = np.where(above, self.high, low + 2)
             self.middle, self.radius = (high + low) / 2, (high - low) / 2
         else:
             self.choices = tuple(description.get("counts", [2] * self.size))

@@ -38,6 +38,7 @@ from rllib_ugtc.runs.progress import Progress
 from rllib_ugtc.runs.recorder import Recorder
 
 AUTO_EVALUATIONS = 10
+_EVIDENCE = "evidence."  # the part of the trainer's state that a loaded agent needs too
 
 
 class UGTC(Checkpointing, Algorithm):
@@ -62,6 +63,8 @@ class UGTC(Checkpointing, Algorithm):
     def default_resource_request(cls, config: Any) -> PlacementGroupFactory:
         config = UGTCConfig().update_from_dict(config)
         config.validate()
+        if not (config.has_callbacks or config.callbacks_on_train_result):  # they may add keys
+            results.check_stop_criteria()
         own, actors = config.bundles()
         if ray.is_initialized():
             instance.check_supply([own, *actors])
@@ -210,18 +213,22 @@ class UGTC(Checkpointing, Algorithm):
 
     def snapshot(self) -> Checkpoint:
         training = self.learner_group.get_state("learner/optimizer")["learner"]["optimizer"]
+        arrays = {"model": self.module.get_state(), "training": training}
+        if kept := [name for name in training if name.startswith(_EVIDENCE)]:
+            arrays["evidence"] = {name.removeprefix(_EVIDENCE): training.pop(name) for name in kept}
         agent = self.module.agent
         return Checkpoint(
             self.settings,
             agent.observation_codec.description,
             agent.action_codec.description,
             asdict(self.progress),
-            {"model": self.module.get_state(), "training": training},
+            arrays,
         )
 
     def restore_snapshot(self, saved: Checkpoint) -> None:
-        check_fit(saved.arrays["model"], self.module.get_state())
-        self._set_state(saved.arrays["model"], optimizer=saved.arrays["training"])
+        check_fit(saved, self.settings, self.module.get_state())
+        evidence = {_EVIDENCE + name: a for name, a in saved.arrays.get("evidence", {}).items()}
+        self._set_state(saved.arrays["model"], optimizer=saved.arrays["training"] | evidence)
         self.progress = Progress(**copy.deepcopy(saved.progress))
         self._iteration, self._whole = self.progress.iteration, True
         if self._remote:
@@ -231,6 +238,10 @@ class UGTC(Checkpointing, Algorithm):
         if self.recorder:
             self.recorder.begin(self.progress)
         self._call("on_checkpoint_loaded")
+
+    def agent(self) -> Agent:
+        """A copy of the current policy, as `load_agent` would give it after a save."""
+        return Agent.of(self.snapshot())
 
     def get_module(self, module_id: str = DEFAULT_MODULE_ID) -> UGTCRLModule | None:
         return self.module if module_id == DEFAULT_MODULE_ID else None

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import pyarrow.fs
 from ray import cloudpickle
@@ -16,8 +16,14 @@ from rllib_ugtc.rllib.config import UGTCConfig
 from rllib_ugtc.runs import checkpoint
 from rllib_ugtc.runs.checkpoint import Checkpoint
 from rllib_ugtc.runs.files import replacing
+from rllib_ugtc.settings.schema import Settings
 
-Location = str | os.PathLike[str] | TuneCheckpoint
+_STRUCTURAL = (
+    "method", "fcnet_hiddens", "fcnet_activation", "use_sde", "normalize_observations",
+    "normalize_returns", "value_intervals", "pool_size", "importance_weight",
+)  # fmt: skip
+
+Location: TypeAlias = str | os.PathLike[str] | TuneCheckpoint
 
 
 class Checkpointing:
@@ -53,11 +59,16 @@ class Checkpointing:
             return path
         folder = Path(path).expanduser().absolute()
         checkpoint.save(self.snapshot(), folder / checkpoint.ALONE)
-        # Stock `Algorithm.from_checkpoint` finds the class by this pickle. We never read it.
+        # Stock `Algorithm.from_checkpoint` finds the class by these. We never read them.
         config = {k: v for k, v in self.config.to_dict().items() if k not in ("run_dir", "resume")}
-        with replacing(folder / self.CLASS_AND_CTOR_ARGS_FILE_NAME) as draft:
-            recipe = {"class": type(self), "ctor_args_and_kwargs": ((config,), {})}
-            draft.write_bytes(cloudpickle.dumps(recipe))
+        recipe = {"class": type(self), "ctor_args_and_kwargs": ((config,), {})}
+        for name, content in {
+            self.CLASS_AND_CTOR_ARGS_FILE_NAME: cloudpickle.dumps(recipe),
+            "algorithm_state.pkl": cloudpickle.dumps({}),
+            "rllib_checkpoint.json": b'{"type": "Algorithm", "checkpoint_version": "2.1"}',
+        }.items():
+            with replacing(folder / name) as draft:
+                draft.write_bytes(content)
         return str(folder)
 
     def restore_from_path(self, path: Location, *, filesystem: Any = None) -> None:
@@ -82,14 +93,19 @@ class Checkpointing:
         self.restore_from_path(checkpoint_dir)
 
 
-def check_fit(saved: checkpoint.Arrays, own: checkpoint.Arrays) -> None:
-    shapes = [{name: array.shape for name, array in arrays.items()} for arrays in (saved, own)]
-    for name in sorted(saved.keys() | own.keys()):
-        there, here = (side.get(name, "absent") for side in shapes)
-        if there != here:
+def check_fit(saved: Checkpoint, settings: Settings, model: checkpoint.Arrays) -> None:
+    """Refuse a checkpoint whose numbers would mean something else under these settings."""
+
+    def form(settings: Settings, model: checkpoint.Arrays) -> dict[str, Any]:
+        shapes = {name: array.shape for name, array in model.items()}
+        return {name: getattr(settings, name) for name in _STRUCTURAL} | shapes
+
+    there, here = form(saved.settings, saved.arrays["model"]), form(settings, model)
+    for name in there | here:
+        if there.get(name) != here.get(name):
             raise InputError(
-                f"the checkpoint does not fit: {name} is {there} there and {here} here; use the "
-                "method, env and network sizes that it was trained with"
+                f"the checkpoint does not fit: {name} is {there.get(name)} there and "
+                f"{here.get(name)} here; use the env and the settings that it was trained with"
             )
 
 

@@ -76,7 +76,7 @@ class UGTCConfig(AlgorithmConfig):
 
         super().__init__(algo_class=UGTC)
         for name in _SETTINGS:
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         self.log_sys_usage = False
         self.preset = preset
         self.run_dir: str | os.PathLike[str] | None = None
@@ -100,7 +100,8 @@ class UGTCConfig(AlgorithmConfig):
     def rl_module(self, *, model_config: Any = None, **values: Any) -> Self:
         if dataclasses.is_dataclass(model_config):
             stock = vars(type(model_config)())  # type: ignore[misc]
-            model_config = {k: v for k, v in vars(model_config).items() if v != stock[k]}
+            fields = vars(model_config).items()
+            model_config = {k: v for k, v in fields if k in _SETTINGS or v != stock[k]}
         for name in model_config or {}:
             check_name(name)
         return self._rl_module(**(model_config or {}), **values)
@@ -204,4 +205,4 @@ class UGTCConfig(AlgorithmConfig):
 
 @cache
 def _pristine() -> dict[str, Any]:
-    return vars(UGTCConfig())
+    return UGTCConfig().__dict__

@@ -58,4 +58,6 @@ class UGTCLearner(TorchLearner):
         return to_arrays(self.trainer)
 
     def _set_optimizer_state(self, state: Arrays) -> None:
-        load_arrays(self.trainer, state)
+        # What is kept for each env lapses when the number of envs has changed.
+        own = to_arrays(self.trainer)
+        load_arrays(self.trainer, own | {k: v for k, v in state.items() if v.shape == own[k].shape})

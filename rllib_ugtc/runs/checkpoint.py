@@ -15,6 +15,7 @@ from safetensors.numpy import save_file
 
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.runs.files import replacing
+from rllib_ugtc.settings.reading import parse_yaml, to_yaml
 from rllib_ugtc.settings.schema import Settings
 
 FORMAT_VERSION = 1
@@ -49,7 +50,7 @@ def series(run: Path) -> list[Path]:
 def save(saved: Checkpoint, file: Path) -> None:
     content = json.dumps(
         {
-            "settings": saved.settings.as_dict(),
+            "settings": to_yaml(saved.settings.as_dict()),
             "observation_space": saved.observation_space,
             "action_space": saved.action_space,
             "progress": saved.progress,
@@ -74,6 +75,8 @@ def load(
 ) -> Checkpoint:
     """Read a checkpoint, a folder that holds one, or the newest whole one of a run folder."""
     path = Path(path).expanduser()
+    if path.name == "checkpoints" and series(path.parent):
+        path = path.parent
     if best:
         files = [path / "checkpoints" / BEST]
     else:
@@ -113,7 +116,8 @@ def _read(path: Path, groups: Sequence[str] | None) -> Checkpoint:
             f"{path} has format version {version}, and this release reads up to "
             f"{FORMAT_VERSION}; upgrade rllib-ugtc"
         )
-    return Checkpoint(Settings(**content.pop("settings")), arrays=arrays, **content)
+    settings = Settings(**parse_yaml(content.pop("settings"), str(path)))
+    return Checkpoint(settings, arrays=arrays, **content)
 
 
 def _crc(text: str) -> str:

@@ -37,6 +37,11 @@ COLUMNS = {
     "lr": "policy/lr",
     "gate_mean": "gate/mean",
     "disagreement": "gate/disagreement",
+    "chain_step_size": "chain/step_size",
+    "chain_weight": "chain/importance_weight",
+    "chain_batch_noise": "chain/batch_noise_share",
+    "pool_effective_size": "chain/effective_sample_size",
+    "pool_width": "chain/width",
     "steps_per_second": "speed/steps_per_second",
 }
 

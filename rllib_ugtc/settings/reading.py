@@ -12,6 +12,7 @@ from rllib_ugtc.errors import InputError
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000
 MAX_DEPTH = 20
+UNSAVED = "<unsaved "
 
 _NUMBER = r"[-+]?(?:\d[\d_]*\.?[\d_]*|\.\d[\d_]*)(?:[eE][-+]?\d{1,3})?"
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
@@ -103,6 +104,19 @@ def read_mapping(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict | None):
         raise InputError(f"{path}: expected lines of the form `key: value`")
     return content or {}
+
+
+def plain(value: Any) -> Any:
+    """Lists, dictionaries and scalars. Other objects leave a marker that no env is built with."""
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        return plain(value.tolist())
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, dict):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    return str(value) if isinstance(value, Path) else f"{UNSAVED}{type(value).__name__}>"
 
 
 def to_yaml(content: Any) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import ValidationError
 
@@ -30,6 +30,9 @@ ELSEWHERE = {
     "policies": "multi-agent training is not supported",
     "policy_mapping_fn": "multi-agent training is not supported",
     "num_gpus": "set num_gpus_per_learner",
+    "num_workers": "set num_env_runners",
+    "num_sgd_iter": "set num_epochs",
+    "sgd_minibatch_size": "set minibatch_size",
     "learning_rate": "set lr",
     "batch_size": "set minibatch_size",
     "n_steps": "set rollout_fragment_length",
@@ -50,6 +53,11 @@ def check_name(name: object) -> None:
         raise InputError(f"{name} is not supported: {ELSEWHERE[str(name)]}")
     if name not in Settings.model_fields:
         raise unknown("setting", name, Settings.model_fields, "`ugtc list` shows them all.")
+
+
+def _means_null(name: str, value: Any) -> bool:
+    nullable = type(None) in get_args(Settings.model_fields[name].annotation)
+    return nullable and isinstance(value, str) and value.lower() == "none"
 
 
 def resolve(
@@ -78,7 +86,8 @@ def resolve(
     if preset:
         inherited = inherited | presets().get(task, {}).get(method.backbone, {})
     values = {name: value for name, value in inherited.items() if applies(name, method)}
-    values |= {**given, "method": str(method)}
+    values |= {name: None if _means_null(name, value) else value for name, value in given.items()}
+    values["method"] = str(method)
     try:
         if "minibatch_size" in given:
             return Settings.model_validate(values)

@@ -17,6 +17,9 @@ from rllib_ugtc.core.specs import (
 )
 from rllib_ugtc.settings.kinds import Float, Int, Schedule, Widths, value_at
 from rllib_ugtc.settings.method import Method
+from rllib_ugtc.settings.reading import plain
+
+MAX_ROLLOUT = 50_000_000
 
 Count = Annotated[Int, Field(ge=1)]
 Share = Annotated[Float, Field(ge=0, le=1)]
@@ -77,11 +80,11 @@ class Settings(BaseModel):
 
     sampler: SamplerName = setting("sghmc", "Latent Trajectory", "The critic's dynamics", "lt")
     preconditioned: bool = setting(True, "Latent Trajectory", "Give each parameter its own step size; false takes the paper's step", "lt")
-    critic_lr: Schedule = setting(3e-3, "Latent Trajectory", "The chain's largest step; without preconditioning, the paper's ε", "lt")
+    critic_lr: Schedule = setting(5e-3, "Latent Trajectory", "The chain's largest step; without preconditioning, the paper's ε", "lt")
     friction: Float = setting(0.1, "Latent Trajectory", "The share of its momentum that SGHMC loses in a step", "lt", gt=0, le=1)
     inner_steps: Count = setting(5, "Latent Trajectory", "The chain's passes over each rollout, in minibatches", "lt")
     pseudo_population: Count = setting(10_000, "Latent Trajectory", "The number of returns (N) whose posterior is sampled", "lt")
-    prior_std: Positive | None = setting(None, "Latent Trajectory", "Width of the Gaussian prior; null suits it to each layer", "lt")
+    prior_std: Positive = setting(1.0, "Latent Trajectory", "Width of the Gaussian prior on the critic's parameters", "lt")
     noise_scale: Positive | None = setting(None, "Latent Trajectory", "The returns' noise (σ), in the critic's units; null estimates it", "lt")
     noise_gain: NonNegative = setting(1.0, "Latent Trajectory", "Factor on the injected noise; only 1 samples the posterior", "lt")
     importance_weight: WeightEstimator = setting("none", "Latent Trajectory", "How the weight's denominator is estimated; none is w = 1", "lt")
@@ -104,6 +107,11 @@ class Settings(BaseModel):
 
     @model_validator(mode="after")
     def _consistent(self) -> "Settings":
+        if self.rollout_steps > MAX_ROLLOUT:
+            raise ValueError(
+                f"rollout_fragment_length={self.rollout_fragment_length} makes a rollout of "
+                f"{self.rollout_steps:,} steps, and the limit is {MAX_ROLLOUT:,}; lower it"
+            )
         if (self.minibatch_size or 0) > self.rollout_steps:
             raise ValueError(
                 f"minibatch_size={self.minibatch_size} exceeds the rollout of {self.rollout_steps} "
@@ -165,9 +173,8 @@ class Settings(BaseModel):
         )
 
     def as_dict(self) -> dict[str, Any]:
-        """This method's settings as plain data. Objects in `env_config` become their `repr`."""
-        names = {name for name in Settings.model_fields if applies(name, self.parts)}
-        return self.model_dump(mode="json", include=names, fallback=repr)
+        """This method's settings, as data that YAML can hold."""
+        return {name: plain(value) for name, value in self if applies(name, self.parts)}
 
 
 def declared(name: str) -> dict[str, Any]:
