@@ -9,10 +9,12 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import gymnasium as gym
 import psutil
 import pytest
 import ray
 from ray._private import ray_constants, services
+from ray.tune import register_env
 
 from rllib_ugtc import UGTCConfig
 from rllib_ugtc.errors import InputError
@@ -134,7 +136,8 @@ def test_a_dashboard_gets_a_home_with_the_file_that_stops_the_probe(monkeypatch,
 
 
 def test_algorithms_share_the_instance_until_the_last_one_stops():
-    first = tiny(num_env_runners=1).build_algo()
+    register_env("pole", lambda _: gym.make("CartPole-v1"))
+    first = tiny(env="pole", num_env_runners=1).build_algo()
     try:
         second = tiny(num_learners=1).build_algo()
     finally:
@@ -144,6 +147,7 @@ def test_algorithms_share_the_instance_until_the_last_one_stops():
     finally:
         second.stop()
     assert not ray.is_initialized()
+    tiny(env="pole").build_algo().stop()  # still registered
 
 
 def test_the_users_instance_and_signal_handler_are_left_alone():

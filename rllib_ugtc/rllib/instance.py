@@ -27,6 +27,7 @@ from ray._raylet import RAY_NODE_GROUP_KEY, AuthenticationTokenLoader
 from ray.exceptions import ActorDiedError, OutOfMemoryError, RayActorError, RayTaskError
 from ray.job_config import JobConfig
 from ray.rllib.env import env_runner_group
+from ray.tune.registry import _global_registry
 
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.settings.schema import Settings
@@ -83,7 +84,7 @@ def connect(bundles: Bundles = (), cpus: float = 0) -> bool:
         check_supply(bundles)
     except InputError:
         if fresh:
-            ray.shutdown()
+            _shut_down()
         raise
     return fresh
 
@@ -193,7 +194,7 @@ class Lease:
     def close(self) -> None:
         self._held.remove(self)
         if self._owner and self.alive and not any(lease.alive for lease in self._held):
-            ray.shutdown()
+            _shut_down()
 
     def actor_options(self, index: int) -> dict[str, Any]:
         """Ray's options for the actor of that bundle; in a Tune trial, its place as well."""
@@ -253,6 +254,15 @@ def _init(**options: Any) -> None:
     ray.init(**{"logging_level": logging.ERROR} | options)
     if callable(handler) and handler is not signal.getsignal(signal.SIGTERM):
         signal.signal(signal.SIGTERM, handler)  # Ray's own exits at once, with nothing saved
+
+
+def _shut_down() -> None:
+    """Starting Ray moved what `register_env` had been given into the instance; take it back."""
+    registry = _global_registry
+    kept = {key: registry.get(*key) for key in registry._registered if registry.contains(*key)}
+    ray.shutdown()
+    for key, value in kept.items():
+        registry.register(*key, value)
 
 
 def _identity() -> str | None:
