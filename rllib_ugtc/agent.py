@@ -11,6 +11,7 @@ import torch
 
 from rllib_ugtc.core.intervals import Beliefs, Evidence
 from rllib_ugtc.core.model import Model
+from rllib_ugtc.core.q_model import QModel
 from rllib_ugtc.core.specs import GateSpec, ModelSpec, pick
 from rllib_ugtc.envs.spaces import ActionCodec, Description, ObservationCodec
 from rllib_ugtc.errors import InputError
@@ -39,16 +40,23 @@ class Agent:
             raise InputError(
                 f"use_sde=true needs Box actions, and {settings.env}'s are discrete; remove it"
             )
-        self.model = Model(
-            pick(
-                ModelSpec,
-                settings,
-                continuous_inputs=self.observation_codec.continuous,
-                action_size=self.action_codec.size,
-                action_choices=self.action_codec.choices,
-                ugtc=pick(GateSpec, settings) if settings.parts.ugtc else None,
+        if settings.q and (self.action_codec.choices or not self.action_codec.bounded):
+            discrete = bool(self.action_codec.choices)
+            mend = "" if discrete else ", or bound them with gymnasium.wrappers.TransformAction"
+            raise InputError(
+                f"{settings.method} needs Box actions with finite bounds, and {settings.env}'s are "
+                f"{'discrete' if discrete else 'unbounded'}; use "
+                f"{replace(settings.parts, backbone='ppo')}{mend}"
             )
+        spec = pick(
+            ModelSpec,
+            settings,
+            continuous_inputs=self.observation_codec.continuous,
+            action_size=self.action_codec.size,
+            action_choices=self.action_codec.choices,
+            ugtc=pick(GateSpec, settings) if settings.parts.ugtc else None,
         )
+        self.model: Model | QModel = QModel(spec) if spec.q else Model(spec)
 
     def act(
         self, observation: Any, explore: bool = False, generator: torch.Generator | None = None
@@ -62,9 +70,12 @@ class Agent:
         return actions[0] if actions.ndim > 1 else actions[0].item()
 
     def value(self, observation: Any) -> Any:
-        """The expected discounted return of the exploring policy, in reward units."""
+        """The critics' estimate of the discounted return, in reward units.
+
+        Off-policy it is Q of the most likely action, and SAC's includes the entropy bonus.
+        """
         encoded, single = self._encode(observation)
-        values = self.model.critics.long_horizon(self.model.values(encoded)).mean(0).numpy()
+        values = self.model.value(self.model.points(encoded)).numpy()
         return values.item() if single else values
 
     def value_interval(self, observation: Any, level: float = 0.95) -> tuple[Any, Any, Any]:
@@ -73,10 +84,27 @@ class Agent:
         The value is corrected by the returns seen in training, so it is nearer the truth than
         `value`'s, which reads the latest critic alone.
         """
+        if self.settings.q and self.settings.kept_samples:
+            raise InputError(f"{self.settings.method} samples Q networks; use q_interval")
+        return self._interval(*self._encode(observation), level)
+
+    def q_interval(
+        self, observation: Any, action: Any, level: float = 0.95
+    ) -> tuple[Any, Any, Any]:
+        """Likewise, for taking the env's `action` first. It counts rewards only, and no entropy."""
+        if not self.settings.q:
+            raise InputError(f"{self.settings.method} has no Q networks; use value_interval")
+        encoded, single = self._encode(observation)
+        action, codec = np.asarray(action), self.action_codec
+        if action.size != len(encoded) * codec.size or not np.isfinite(action).all():
+            raise ValueError(f"each observation needs one finite action of shape {codec.shape}")
+        points = self.model.points(encoded, torch.from_numpy(codec.encode(action)))
+        return self._interval(points, single, level)
+
+    def _interval(self, points: torch.Tensor, single: bool, level: float) -> tuple[Any, Any, Any]:
         if not 0 < level < 1:
             raise InputError(f"level={level!r} must lie between 0 and 1, as 0.95 does")
-        encoded, single = self._encode(observation)
-        value, deviation = (part.numpy() for part in self.beliefs(encoded))
+        value, deviation = (part.numpy() for part in self.beliefs(points))
         reach = NormalDist().inv_cdf(0.5 + level / 2) * deviation
         low, high = value - reach, value + reach
         return (value.item(), low.item(), high.item()) if single else (value, low, high)

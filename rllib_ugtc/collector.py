@@ -6,6 +6,7 @@ import torch
 from rllib_ugtc.core import seeding
 from rllib_ugtc.core.advantages import Transitions
 from rllib_ugtc.core.model import Model
+from rllib_ugtc.core.policy import Policy
 from rllib_ugtc.core.rollout import Rollout
 from rllib_ugtc.envs.stepper import Stepper
 from rllib_ugtc.evaluation import seed_globals
@@ -18,7 +19,7 @@ class Collector:
         self.running_returns = np.zeros(stepper.count)
         self.started = False
 
-    def collect(self, model: Model, iteration: int) -> Rollout:
+    def collect(self, model: Policy, iteration: int) -> Rollout:
         stepper, settings = self.stepper, self.settings
         if not self.started:
             self._start(iteration)
@@ -55,7 +56,8 @@ class Collector:
             torch.from_numpy(final.reshape(-1, observations.shape[2])),
             torch.from_numpy(running_returns),
         )
-        rollout.log_probs = model.log_probs(rollout)
+        if isinstance(model, Model):
+            rollout.log_probs = model.log_probs(rollout)
         return rollout
 
     def _start(self, iteration: int) -> None:

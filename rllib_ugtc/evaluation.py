@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from rllib_ugtc.core import seeding
-from rllib_ugtc.core.model import Model
+from rllib_ugtc.core.policy import Policy
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.envs.stepper import Stepper
 from rllib_ugtc.settings.schema import Settings
@@ -61,7 +61,7 @@ class Evaluator:
         with borrowed_globals(0):
             self.stepper = Stepper(source, count)
 
-    def score(self, model: Model, *, fresh: bool = False) -> Score:
+    def score(self, model: Policy, *, fresh: bool = False) -> Score:
         """Every call meets the same starts, so that scores compare. `fresh` takes others, on
         which no policy was chosen as the best."""
         stepper, owed = self.stepper, self.quotas.copy()

@@ -21,7 +21,7 @@ def assess(agent: Agent, source: EnvSource | None = None) -> tuple[dict[str, Any
     """The figures for an agent's intervals, and the truth that they were held against."""
     beliefs, settings = agent.beliefs, agent.settings
     truth = true_values(agent, source or EnvSource.find(settings.env, settings.env_config))
-    means, deviations = beliefs(torch.from_numpy(truth.observations))
+    means, deviations = beliefs(torch.from_numpy(truth.points))
     return score(means.numpy(), deviations.numpy(), truth), truth
 
 

@@ -28,7 +28,7 @@ MAX_HORIZON = 5000
 
 @dataclass
 class Truth:
-    observations: np.ndarray  # [states, features]
+    points: np.ndarray  # [states, features]: observations, and off-policy an action after each
     values: np.ndarray
     errors: np.ndarray  # the standard errors of `values`
     mdp: MDP | None = None
@@ -110,7 +110,10 @@ class _Brancher:
                 )
             for index, env in enumerate(getattr(self.envs, "envs", [])):
                 env.unwrapped.np_random = np.random.default_rng([seed, index])
-            return visited[depth], self._branch(observations, depth, generator)
+            point = torch.from_numpy(visited[depth][None]), torch.from_numpy(actions[depth])
+            first = actions[depth].repeat(self.count, 0) if self.agent.settings.q else None
+            returns = self._branch(observations, first, depth, generator)
+            return self.agent.model.points(*point)[0].numpy(), returns
 
     def _scout(self, seed: int, generator: torch.Generator) -> tuple[list, list]:
         model, observations = self.agent.model, self._reset(self.scout, seed)
@@ -123,20 +126,28 @@ class _Brancher:
                 break
         return actions, visited
 
-    def _branch(self, observations: np.ndarray, depth: int, generator: torch.Generator) -> Any:
+    def _branch(
+        self,
+        observations: np.ndarray,
+        first: np.ndarray | None,
+        depth: int,
+        generator: torch.Generator,
+    ) -> Any:
         model, gamma = self.agent.model, self.agent.settings.gamma
         returns, weights = np.zeros(self.count), np.ones(self.count)
         noises = model.distribution.noise(self.horizon, self.count, generator)
         for step, noise in enumerate(noises, start=1):
             actions = model.act(torch.from_numpy(observations), noise).numpy()
+            if step == 1 and first is not None:  # Q is the value of a given first action
+                actions = first
             observations, rewards, terminated, truncated = self._step(self.envs, actions)
             returns += weights * rewards
             weights *= gamma * ~terminated
             # A value knows no time limit, so the envs are stepped past theirs.
             cut = (truncated & (depth + step < self.declared_limit)) | (step == self.horizon)
             if cut.any():
-                rest = model.critics.long_horizon(model.values(torch.from_numpy(observations)))
-                returns += cut * weights * rest.mean(0).numpy()
+                rest = model.value(model.points(torch.from_numpy(observations)))
+                returns += cut * weights * rest.numpy()
                 weights *= ~cut
             if not weights.any():
                 break

@@ -87,7 +87,7 @@ def _run(settings: Settings, out: Path, *, resume: bool) -> None:
             if summary is None and not interrupted.is_set():
                 summary = algorithm.finish()
         except (EnvError, FloatingPointError) as error:
-            sys.exit(f"ugtc: {getattr(error, 'cause', error)}")
+            sys.exit(f"ugtc: {error}")
         finally:
             algorithm.stop()
     if summary is None:

@@ -38,7 +38,7 @@ class Chain(nn.Module):
         if spec.importance_weight == "kernel":
             self.register_buffer("known_inputs", new(KERNEL_POINTS, network.sizes[0]))
             self.register_buffer("known_returns", new(members, KERNEL_POINTS))
-        self._inputs = self._returns = new(0)
+        self._rows = new(0)
         self._take_step = Graphed(self._step)
 
     def advance(
@@ -47,25 +47,27 @@ class Chain(nn.Module):
         returns: Tensor,
         errors: Tensor,
         lr: float,
-        iteration: int,
         generator: torch.Generator,
+        emphasis: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """Take `inner_steps` passes over inputs [n, features] and returns [critics, n].
 
-        `errors` are the returns less what the critics foretold. Gives the chain's diagnostics.
+        `errors` are the returns less what the critics foretold, and `emphasis` [n] weighs each
+        return. Gives the chain's diagnostics.
         """
         spec, count, device = self.spec, len(inputs), inputs.device
+        iteration = int(self.sampler.batches)
         if spec.noise_scale is None:
             share = max(0.05, 1 / (iteration + 1))
             self.variance.lerp_(errors.square().mean(1).clamp_min_(1e-8), share)
         else:
             self.variance.fill_(spec.noise_scale**2)
         weight = self._weight(inputs, returns, iteration, generator)
-        if self._inputs.shape != inputs.shape:
-            self._inputs, self._returns = inputs.new_empty(inputs.shape), returns.T.contiguous()
-            self._take_step = Graphed(self._step, enabled=self.team.size == 1)
-        self._inputs.copy_(inputs)
-        self._returns.copy_(returns.T)
+        emphasis = inputs.new_ones(count) if emphasis is None else emphasis
+        rows = torch.cat([inputs, returns.T, emphasis[:, None]], 1)
+        if self._rows.shape != rows.shape:
+            self._rows, self._take_step = rows, Graphed(self._step, enabled=self.team.size == 1)
+        self._rows.copy_(rows)  # kept in place, as a CUDA graph needs
 
         size = min(spec.minibatch_size or count, count)
         orders = [torch.randperm(count, generator=generator) for _ in range(spec.inner_steps)]
@@ -98,10 +100,11 @@ class Chain(nn.Module):
         return torch.Generator(self.owner.device).manual_seed(seed)
 
     def _step(self, minibatch: Tensor, noise: Tensor) -> None:
-        mine = self.team.share(minibatch)
-        trace = self.network.trace(self._inputs.index_select(0, mine).T)
-        errors = trace[-1].sub_(self._returns.index_select(0, mine).T[:, None])
-        self.network.backward(trace, errors.div_(len(minibatch)))
+        columns, features = (
+            self._rows.index_select(0, self.team.share(minibatch)).T,
+            self.network.sizes[0],
+        )
+        self.network.regress(columns[:features], columns[features:-1], columns[-1] / len(minibatch))
         self.team.sum_(self.flat.gradient)
         self.sampler.step(noise)
 

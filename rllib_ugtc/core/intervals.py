@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from rllib_ugtc.core.ledger import Ledger, nearest
-from rllib_ugtc.core.model import Model
+from rllib_ugtc.core.policy import Policy
 from rllib_ugtc.core.pool import Pool
 
 MIN_BLOCKS = 3
@@ -27,10 +27,10 @@ POOLED_BLOCKS = 20
 class Evidence(nn.Module):
     """What a run keeps for its intervals."""
 
-    def __init__(self, model: Model, pool_size: int) -> None:
+    def __init__(self, model: Policy, pool_size: int) -> None:
         super().__init__()
         self.pool = Pool(model, pool_size)
-        self.ledger = Ledger(model.critics.network.sizes[0])
+        self.ledger = Ledger(model.judges()[0].sizes[0])
 
     def suffices(self) -> bool:
         return len(self.ledger.recent_blocks()) >= MIN_BLOCKS
@@ -99,14 +99,14 @@ def _inflation(errors: Tensor, noise: Tensor, spread: Tensor, visits: Tensor) ->
 class Beliefs:
     """Means and standard deviations of values, for evidence that no longer changes."""
 
-    def __init__(self, model: Model, evidence: Evidence) -> None:
+    def __init__(self, model: Policy, evidence: Evidence) -> None:
         self.model, self.pool, ledger = model, evidence.pool, evidence.ledger
         blocks = ledger.recent_blocks()
         cells = ledger.visits[blocks].sum(0) > 0
         visits, totals, squares = (
             table[blocks][:, cells] for table in (ledger.visits, ledger.totals, ledger.squares)
         )
-        self.anchors = model.inputs(ledger.anchors[cells]).T
+        self.anchors = model.point_inputs(ledger.anchors[cells]).T
         self.samples = samples = self.pool.values(ledger.anchors[cells]).double()
         lengths, counts = visits.sum(1), visits.sum(0)
         times = (lengths.cumsum(0) - lengths / 2) / lengths.sum() - 1
@@ -127,9 +127,9 @@ class Beliefs:
         apart = (samples - samples[:, other]).var(0) + 1e-30
         self.roughness = _inflation(gaps, noise, apart, counts).clamp_min(1)
 
-    def __call__(self, observations: Tensor) -> tuple[Tensor, Tensor]:
-        samples = self.pool.values(observations).double()
-        cells = nearest(self.model.inputs(observations).T, self.anchors)
+    def __call__(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        samples = self.pool.values(points).double()
+        cells = nearest(self.model.point_inputs(points).T, self.anchors)
         apart = (samples - self.samples[:, cells]).var(0)
         variance = self.variance[cells] + self.roughness[cells] * apart
         return samples.mean(0) + self.shift[cells], variance.sqrt()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rllib_ugtc.core.advantages import discounted_sums, gae
-from rllib_ugtc.core.model import Model
+from rllib_ugtc.core.policy import Policy
 from rllib_ugtc.core.pool import WINDOW
 from rllib_ugtc.core.rollout import Rollout
 
@@ -63,28 +63,35 @@ class Bookkeeper(nn.Module):
     guess: Tensor  # [envs]: the value that stood for the rest of those episodes
     last_seen: Tensor  # [envs, features]
 
-    def __init__(self, ledger: Ledger, envs: int) -> None:
+    def __init__(self, ledger: Ledger, envs: int, features: int) -> None:
         super().__init__()
         vars(self)["ledger"] = ledger  # not a submodule: it is saved with the pool
         self.ledger: Ledger
-        envs, (cells, features) = min(envs, MAX_ENVS), ledger.anchors.shape
+        envs, cells = min(envs, MAX_ENVS), len(ledger.anchors)
         self.register_buffer("owed", torch.zeros(envs, cells, dtype=torch.float64))
         self.register_buffer("guess", torch.zeros(envs))
         self.register_buffer("last_seen", torch.zeros(envs, features))
 
     def enter(
-        self, model: Model, rollout: Rollout, values: Tensor, next_values: Tensor, iteration: int
+        self,
+        model: Policy,
+        rollout: Rollout,
+        points: Tensor,
+        values: Tensor,
+        next_values: Tensor,
+        iteration: int,
     ) -> None:
-        """`values` and `next_values` are the agent's, [T, N]. Iterations count from 1."""
+        """`points` are [T * N, features], and both values the agent's. Iterations count from 1."""
         ledger, gamma, envs = self.ledger, model.spec.gamma, len(self.guess)
         errors = gae(rollout.steps, values, next_values, gamma, 1.0)[:, :envs]
         continues = ~(rollout.steps.terminated | rollout.steps.truncated)[:, :envs]
+        points = points.view(*values.shape, -1)[:, :envs].flatten(0, 1)
         observations, values = rollout.observations[:, :envs], values[:, :envs]
         block, fresh = self._block(iteration)
-        cells = self._cells(model, observations[:-1].flatten(0, 1), iteration, recycle=fresh)
+        cells = self._cells(model, points, iteration, recycle=fresh)
 
         visited, where = cells.unique(return_inverse=True)
-        at_anchors = model.critics.long_horizon(model.values(ledger.anchors[visited])).mean(0)
+        at_anchors = model.value(ledger.anchors[visited])
         flat = errors.flatten().double()
         ledger.visits[block].index_add_(0, cells, torch.ones_like(flat))
         ledger.totals[block].index_add_(0, cells, flat + at_anchors[where])
@@ -110,12 +117,12 @@ class Bookkeeper(nn.Module):
         ledger.visits[block] = ledger.totals[block] = ledger.squares[block] = 0
         return block, True
 
-    def _cells(self, model: Model, observations: Tensor, iteration: int, recycle: bool) -> Tensor:
-        """Each observation's cell, after unseen ones have taken what cells are to be had."""
-        ledger, inputs = self.ledger, model.inputs(observations).T
+    def _cells(self, model: Policy, points: Tensor, iteration: int, recycle: bool) -> Tensor:
+        """Each point's cell, after unseen ones have taken what cells are to be had."""
+        ledger, inputs = self.ledger, model.point_inputs(points).T
 
         def locate() -> tuple[Tensor, Tensor]:
-            anchors = model.inputs(ledger.anchors[: max(int(taken.sum()), 1)]).T
+            anchors = model.point_inputs(ledger.anchors[: max(int(taken.sum()), 1)]).T
             cells = nearest(inputs, anchors)
             return cells, (inputs != anchors[cells]).any(1) | ~taken[cells]
 
@@ -127,7 +134,7 @@ class Bookkeeper(nn.Module):
             free = (visits < 0.1 * visits.mean()) & (ledger.placed_at < (1 - WINDOW) * iteration)
         if not (free.any() and unseen.any()):
             return cells
-        candidates = observations[unseen].unique(dim=0)
+        candidates = points[unseen].unique(dim=0)
         places = free.nonzero()[: len(candidates), 0]
         spread = torch.arange(len(places), device=places.device) * len(candidates) // len(places)
         ledger.anchors[places], ledger.placed_at[places] = candidates[spread], iteration

@@ -1,7 +1,7 @@
-"""The actor, the critics and the normalisers: everything that a trained agent consists of."""
+"""The on-policy agent: an actor, and critics of its states' values."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rllib_ugtc.core import seeding
 from rllib_ugtc.core.advantages import Estimate
@@ -12,57 +12,27 @@ from rllib_ugtc.core.distributions import (
     Gaussian,
     StateDependentGaussian,
 )
-from rllib_ugtc.core.networks import StackedMLP, chunks, flatten
-from rllib_ugtc.core.normalizer import OBSERVATION_CLIP, Normalizer
+from rllib_ugtc.core.networks import StackedMLP, chunks
+from rllib_ugtc.core.policy import Policy
 from rllib_ugtc.core.rollout import Rollout
 from rllib_ugtc.core.specs import ModelSpec
 
 
-class Model(nn.Module):
-    """Networks see standardised observations, and the critics predict standardised returns."""
-
+class Model(Policy):
     def __init__(self, spec: ModelSpec) -> None:
-        super().__init__()
-        self.spec = spec
-        continuous = torch.tensor(spec.continuous_inputs)
-        # The floor keeps a simulator's rounding noise from being blown up into a feature. Returns
-        # have none, so that learning is the same at every reward scale.
-        self.observations = Normalizer(continuous & spec.normalize_observations, floor=1e-8)
-        self.returns = Normalizer(torch.tensor(spec.normalize_returns))
-
         generator = seeding.generator(spec.seed, seeding.Stream.WEIGHTS)
-        inputs, activation = len(continuous), spec.fcnet_activation
-        self.distribution = _distribution(spec)
-        sizes = (inputs, *spec.fcnet_hiddens, self.distribution.size)
-        self.actor = StackedMLP(1, sizes, activation, 0.01, generator)
+        super().__init__(spec, _distribution(spec), generator)
+        inputs, activation = len(spec.continuous_inputs), spec.fcnet_activation
         self.critics = (
             GatedCritics(inputs, activation, spec.ugtc, generator)
             if spec.ugtc
             else Critics(inputs, spec.fcnet_hiddens, activation, spec.lambda_, generator)
         )
-        self.requires_grad_(False)
-        # Laid out as a trainer's are, so that every copy rounds alike and acts alike.
-        flatten(self.parameters())
+        self._seal()
 
-    def inputs(self, observations: Tensor) -> Tensor:
-        """Raw [batch, features] to what the networks read, [features, batch]."""
-        normalizer = self.observations
-        if normalizer.enabled:
-            standardized = normalizer.standardize(observations)
-            observations = standardized.clamp_(-OBSERVATION_CLIP, OBSERVATION_CLIP)
-        return observations.T
-
-    def policy(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """The actor's outputs and its last hidden layer, which together fix the distribution."""
-        trace = self.actor.trace(inputs)
-        return trace[-1][0], trace[-2][0]
-
-    def act(self, observations: Tensor, noise: Tensor | None = None) -> Tensor:
-        """Actions [batch, dimensions]: drawn with `noise`, or without it the most likely ones."""
-        outputs, latent = self.policy(self.inputs(observations))
-        if noise is None:
-            return self.distribution.mode(outputs).T
-        return self.distribution.sample(outputs, latent, noise).T
+    def judges(self) -> tuple[StackedMLP, range]:
+        network = self.critics.network
+        return network, self.critics.long_horizon(range(network.members))
 
     def values(self, observations: Tensor) -> Tensor:
         """Every critic's value in reward units, [critics, batch]."""
@@ -80,7 +50,7 @@ class Model(nn.Module):
         everything = torch.cat([rollout.observations.flatten(0, 1), rollout.final_observations])
         values = self.values(everything)
         along, final = values[:, : length * envs].view(-1, length, envs), values[:, length * envs :]
-        return along[:, :-1], along[:, 1:].mT.masked_scatter(rollout.steps.truncated.T, final).mT
+        return along[:, :-1], rollout.reached(along, final)
 
     def estimate(
         self,

@@ -1,5 +1,6 @@
 """Stacked multilayer perceptrons, and the flat buffer that holds their parameters."""
 
+import copy
 import math
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
@@ -74,6 +75,26 @@ class StackedMLP(nn.Module):
             torch.sum(gradient, 2, keepdim=True, out=bias.grad)
             if layer:
                 gradient = through(matmul(weight.mT, gradient), trace[layer])
+
+    def regress(self, inputs: Tensor, targets: Tensor, weights: Tensor | float) -> Tensor:
+        """Leave the gradient of sum(weights * errors^2) / 2; give the errors [members, batch]."""
+        trace = self.trace(inputs)
+        errors = trace[-1].sub_(targets[:, None])
+        self.backward(trace, errors * weights)
+        return errors[:, 0]
+
+    def input_gradient(self, trace: list[Tensor], gradient: Tensor, first: int) -> Tensor:
+        """A gradient at the outputs, as one at the inputs from the `first` on, [inputs, batch]."""
+        through = NONLINEARITIES[self.activation].backward
+        for layer in range(len(self.layers) - 1, 0, -1):
+            gradient = through(matmul(self.layers[layer][0].mT, gradient), trace[layer])
+        return matmul(self.layers[0][0].mT[:, first:], gradient).sum(0)
+
+    def first(self) -> "StackedMLP":
+        """A view of the first member, for as long as the parameters stay where they are."""
+        view = copy.copy(self)
+        view.members, view.layers = 1, [(weight[:1], bias[:1]) for weight, bias in self.layers]
+        return view
 
 
 def chunks(batch: Tensor, shrink: int = 1) -> tuple[Tensor, ...]:

@@ -10,7 +10,8 @@ class Normalizer(nn.Module):
     """(x - shift) / scale, from the mean and variance of everything seen so far.
 
     Features that are not `active` pass unchanged. `floor` is added to the variance. A feature
-    without any spread keeps a scale of 1.
+    without any spread keeps a scale of 1. Unless `centred`, the shift is 0 and the scale is the
+    root mean square.
     """
 
     count: Tensor
@@ -20,9 +21,9 @@ class Normalizer(nn.Module):
     scale: Tensor
     active: Tensor
 
-    def __init__(self, active: Tensor, floor: float = 0.0) -> None:
+    def __init__(self, active: Tensor, floor: float = 0.0, centred: bool = True) -> None:
         super().__init__()
-        self.floor = floor
+        self.floor, self.centred = floor, centred
         self.enabled = bool(active.any())
         self.register_buffer("active", active, persistent=False)
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
@@ -54,6 +55,6 @@ class Normalizer(nn.Module):
         self.mean.add_(share * step)
         # Rounding leaves a constant with a trace of variance, which must not become the scale.
         self.variance.mul_(self.variance > 1e-20 * self.mean.square())
-        deviation = (self.variance + self.floor).sqrt_()
-        self.shift.copy_(self.mean * self.active)
-        self.scale.copy_(torch.where(self.active & (self.variance > 0), deviation, 1.0))
+        spread = self.variance if self.centred else self.variance + self.mean.square()
+        self.shift.copy_(self.mean * self.active * self.centred)
+        self.scale.copy_(torch.where(self.active & (spread > 0), (spread + self.floor).sqrt(), 1.0))

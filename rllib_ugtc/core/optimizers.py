@@ -6,8 +6,6 @@ from torch import Tensor, nn
 from rllib_ugtc.core.networks import Flat
 from rllib_ugtc.core.specs import OptimizerName
 
-EPSILON = 1e-5
-
 
 class Optimizer(nn.Module):
     """Adam, RMSprop or plain SGD, after clipping the gradient to a norm of `clip`.
@@ -20,9 +18,11 @@ class Optimizer(nn.Module):
     momentum: Tensor
     square: Tensor
 
-    def __init__(self, name: OptimizerName, flat: Flat, clip: float | None) -> None:
+    def __init__(
+        self, name: OptimizerName, flat: Flat, clip: float | None, epsilon: float = 1e-5
+    ) -> None:
         super().__init__()
-        self.name, self.flat, self.clip = name, flat, clip
+        self.name, self.flat, self.clip, self.epsilon = name, flat, clip, epsilon
         self.register_buffer("steps", flat.values.new_zeros(()))
         self.register_buffer("momentum", torch.zeros_like(flat.values))
         self.register_buffer("square", torch.zeros_like(flat.values))
@@ -44,12 +44,12 @@ class Optimizer(nn.Module):
                 beta1=0.9,
                 beta2=0.999,
                 weight_decay=0.0,
-                eps=EPSILON,
+                eps=self.epsilon,
                 amsgrad=False,
                 maximize=False,
             )
             return
         if self.name == "rmsprop":
             square = self.square.lerp_(gradient.square(), 0.01)
-            gradient = gradient / square.sqrt().add_(EPSILON)
+            gradient = gradient / square.sqrt().add_(self.epsilon)
         values.addcmul_(gradient, lr, value=-1)

@@ -5,21 +5,19 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rllib_ugtc.core import seeding
 from rllib_ugtc.core.advantages import Estimate
 from rllib_ugtc.core.chain import Chain
 from rllib_ugtc.core.diagnostics import Diagnostics, describe
 from rllib_ugtc.core.graphs import Graphed
-from rllib_ugtc.core.intervals import Evidence
-from rllib_ugtc.core.ledger import Bookkeeper
 from rllib_ugtc.core.model import Model
-from rllib_ugtc.core.networks import flatten
 from rllib_ugtc.core.optimizers import Optimizer
 from rllib_ugtc.core.rollout import Rollout
 from rllib_ugtc.core.specs import Rates, UpdateSpec
 from rllib_ugtc.core.team import ALONE, Team
+from rllib_ugtc.core.trainer import Trainer
 
 
 class _Step(NamedTuple):
@@ -30,27 +28,17 @@ class _Step(NamedTuple):
     surrogate: Tensor
 
 
-class PolicyGradient(nn.Module):
-    """Trains a model, on the device where it is. `state_dict()` is all that training adds to it."""
+class PolicyGradient(Trainer):
+    model: Model
 
     def __init__(self, model: Model, spec: UpdateSpec, team: Team = ALONE) -> None:
-        super().__init__()
-        vars(self)["model"] = model  # not a submodule: its weights are saved apart
-        self.model: Model
-        self.spec, self.team = spec, team
-        self.flat = flatten(model.parameters())
+        super().__init__(model, spec, team)
         self.chain: Chain | None = None
         optimized = self.flat
         if spec.chain:
-            critics = sum(parameter.numel() for parameter in model.critics.parameters())
-            optimized, sampled = self.flat.split(-critics)
+            optimized, sampled = self._without_last(self.flat, model.critics)
             self.chain = Chain(model.critics.network, sampled, spec.chain, team)
         self.optimizer = Optimizer(spec.optimizer, optimized, spec.grad_clip)
-        self.evidence: Evidence | None = None
-        if spec.kept_samples:
-            self.evidence = Evidence(model, spec.kept_samples).to(self.flat.values.device)
-            self.bookkeeper = Bookkeeper(self.evidence.ledger, spec.total_envs)
-            self.bookkeeper.to(self.flat.values.device)
         # These stay in place from one update to the next, as a CUDA graph needs.
         self._rates = self.flat.values.new_zeros(4)
         self._lr, self._low, self._high, self._entropy_coeff = self._rates
@@ -58,11 +46,8 @@ class PolicyGradient(nn.Module):
         self._take_step = Graphed(self._step)
 
     def update(self, rollout: Rollout, rates: Rates, iteration: int) -> Diagnostics:
-        """Learn from one rollout. All randomness follows from the seed and `iteration`."""
-        model, spec, device = self.model, self.spec, self.flat.values.device
+        model, spec, rollout = self.model, self.spec, rollout.to(self.device)
         generator = seeding.generator(spec.seed, seeding.Stream.UPDATE, iteration)
-        if device.type != "cpu":
-            rollout = rollout.to(device)
 
         # Normalisers move first, so that the networks end up trained for the ones they keep.
         # Advantages computed before these had a scale are in arbitrary units, and are redone.
@@ -70,44 +55,35 @@ class PolicyGradient(nn.Module):
         observations = rollout.observations[:-1].flatten(0, 1)
         model.observations.update(observations)
         model.returns.update(rollout.running_returns.flatten())
-        estimate = rollout.estimate
-        if estimate is None or unscaled:
-            estimate = model.estimate(rollout, generator)
-        inputs, before = model.inputs(observations), self.flat.values.clone()
+        foretold = rollout.estimate
+        if foretold is None or unscaled:
+            foretold = model.estimate(rollout, generator)
+        inputs, unit = model.inputs(observations), model.returns.scale
 
-        foretold, figures = estimate, {}
-        if self.chain:
-            targets = model.returns.standardize(estimate.targets).flatten(1)
-            errors = (estimate.targets - estimate.values).flatten(1) / model.returns.scale
-            figures = self.chain.advance(
-                inputs.T, targets, errors, rates.critic_lr, iteration, generator
-            )
-        if self.chain or self.evidence:
-            values = model.rollout_values(rollout)
-            if self.chain:  # the actor follows the newly sampled critic
+        estimate, values, figures = foretold, None, {}
+        with self._guarded(iteration):
+            if self.chain:  # it moves first, and the actor follows the new sample
+                targets = model.returns.standardize(foretold.targets).flatten(1)
+                errors = (foretold.targets - foretold.values).flatten(1) / unit
+                figures = self.chain.advance(inputs.T, targets, errors, rates.critic_lr, generator)
+                values = model.rollout_values(rollout)
                 estimate = model.estimate(rollout, generator, values)
-            if self.evidence:
-                now, after = (model.critics.long_horizon(v).mean(0) for v in values)
-                self.bookkeeper.enter(model, rollout, now, after, iteration + 1)
-                pool = self.evidence.pool
-                pool.offer(model, observations, iteration + 1)
-                figures |= {"pool_width": pool.width, "pool_effective_size": pool.effective_size}
+            self._load(inputs, rollout, estimate, rates)
+            orders = [
+                torch.randperm(len(rollout), generator=generator) for _ in range(spec.num_epochs)
+            ]
+            for order in torch.stack(orders).to(self.device, non_blocking=True):
+                for minibatch in order.split(spec.minibatch_size or len(rollout)):
+                    last = self._take_step(minibatch)
         model.critics.track(estimate)
-
-        self._load(inputs, rollout, estimate, rates)
-        orders = [torch.randperm(len(rollout), generator=generator) for _ in range(spec.num_epochs)]
-        for order in torch.stack(orders).to(device, non_blocking=True):
-            for minibatch in order.split(spec.minibatch_size or len(rollout)):
-                last = self._take_step(minibatch)
-        if not math.isfinite(self.flat.values.sum()):
-            self.flat.values.copy_(before)
-            raise FloatingPointError(
-                f"the loss became NaN or infinite in iteration {iteration + 1}, and the weights "
-                "were left as they were before it; lower lr, or set grad_clip"
-            )
+        if self.evidence:
+            now, after = values or model.rollout_values(rollout)
+            now, after = (model.critics.long_horizon(each).mean(0) for each in (now, after))
+            figures |= self._keep_evidence(model, rollout, now, after, iteration)
 
         return describe(
-            model,
+            model.critics,
+            unit,
             replace(estimate, values=foretold.values, targets=foretold.targets),
             **figures,
             policy_loss=-last.surrogate,
@@ -162,10 +138,7 @@ class PolicyGradient(nn.Module):
         model.actor.backward(actor, backward(at_log_probs, self._entropy_coeff * -weight)[None])
 
         if self.spec.chain is None:
-            network = model.critics.network
-            critics = network.trace(inputs)
-            errors = critics[-1].sub_(targets[:, None])
-            network.backward(critics, errors.mul_(2 * self.spec.vf_loss_coeff * weight))
+            model.critics.network.regress(inputs, targets, 2 * self.spec.vf_loss_coeff * weight)
 
         self.team.sum_(self.optimizer.flat.gradient)
         self.optimizer.step(self._lr)

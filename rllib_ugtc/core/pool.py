@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from rllib_ugtc.core.model import Model
 from rllib_ugtc.core.networks import StackedMLP, chunks
 from rllib_ugtc.core.normalizer import OBSERVATION_CLIP
+from rllib_ugtc.core.policy import Policy
 
 WINDOW = 0.25  # the share of the run so far that counts as recent
 
@@ -21,9 +21,9 @@ class Pool(nn.Module):
     width: Tensor  # of the middle 95% of the samples' values, in reward units
     effective_size: Tensor  # how many independent samples the pool is worth
 
-    def __init__(self, model: Model, size: int) -> None:
+    def __init__(self, model: Policy, size: int) -> None:
         super().__init__()
-        like = model.critics.network
+        like = model.judges()[0]
         self.clip = OBSERVATION_CLIP if model.observations.enabled else torch.inf
         self.networks = StackedMLP(size, like.sizes, like.activation).requires_grad_(False)
         self.register_buffer("drawn_at", torch.zeros(size, dtype=torch.int64))
@@ -34,27 +34,28 @@ class Pool(nn.Module):
         self.register_buffer("width", torch.zeros(()))
         self.register_buffer("effective_size", torch.zeros(()))
 
-    def offer(self, model: Model, observations: Tensor, iteration: int) -> None:
+    def offer(self, model: Policy, points: Tensor, iteration: int) -> None:
         """Keep the current sample if it is time for one. An ensemble's chains take turns."""
         times = self.drawn_at.tolist()
         if iteration - max(times) < WINDOW * iteration / len(times):
             return
         place = times.index(min(times))
-        chains = model.critics.long_horizon(torch.arange(model.critics.network.members))
-        for kept, live in zip(self.networks.parameters(), model.critics.parameters(), strict=True):
-            kept[place] = live[int(chains[place % len(chains)])]
+        network, chains = model.judges()
+        for kept, live in zip(self.networks.parameters(), network.parameters(), strict=True):
+            kept[place] = live[chains[place % len(chains)]]
         self.drawn_at[place] = iteration
-        self.input_shift[place, :, 0] = model.observations.shift
-        self.input_scale[place, :, 0] = model.observations.scale
+        features = len(model.observations.shift)  # any actions follow, and need no scaling
+        self.input_shift[place, :features, 0] = model.observations.shift
+        self.input_scale[place, :features, 0] = model.observations.scale
         self.return_shift[place], self.return_scale[place] = (
             model.returns.shift,
             model.returns.scale,
         )
         if place % 4 == 3:
-            self._diagnose(observations[:: -(-len(observations) // 16)])
+            self._diagnose(points[:: -(-len(points) // 16)])
 
-    def _diagnose(self, observations: Tensor) -> None:
-        deviations = (values := self.values(observations)) - values.mean(0)
+    def _diagnose(self, points: Tensor) -> None:
+        deviations = (values := self.values(points)) - values.mean(0)
         variance = deviations.square().mean(0)
         memory = (deviations[1:] * deviations[:-1]).sum() / (deviations.square().sum() + 1e-30)
         self.width.copy_(3.92 * variance.sqrt().mean())
@@ -62,13 +63,13 @@ class Pool(nn.Module):
             len(values) * (1 - memory.clamp_min(0)) / (1 + memory.clamp_min(0))
         )
 
-    def values(self, observations: Tensor) -> Tensor:
+    def values(self, points: Tensor) -> Tensor:
         """Raw [batch, features] to reward units, [recent samples, batch], the oldest first."""
         order = self.drawn_at.argsort()
         recent = order[self.drawn_at[order] > (1 - WINDOW) * self.drawn_at.max() - 1.5]
         recent = recent[self.drawn_at[recent] > 0]
         pieces = []
-        for piece in chunks(observations.T, shrink=len(order) // 8):
+        for piece in chunks(points.T, shrink=len(order) // 8):
             inputs = ((piece - self.input_shift) / self.input_scale).clamp_(-self.clip, self.clip)
             outputs = self.networks.trace(inputs)[-1][:, 0]
             pieces.append(torch.addcmul(self.return_shift, outputs, self.return_scale)[recent])

@@ -25,7 +25,14 @@ class Rollout:
     def __len__(self) -> int:
         return self.steps.rewards.numel()
 
+    def reached(self, along: Tensor, final: Tensor) -> Tensor:
+        """Something known of each observation [..., T + 1, N] and of each final one
+        [..., truncations], for the state that each step led to: [..., T, N]."""
+        return along[..., 1:, :].mT.masked_scatter(self.steps.truncated.T, final).mT
+
     def to(self, device: torch.device) -> "Rollout":
+        if self.observations.device == device:
+            return self
         return map_columns(lambda _, column: column.to(device, non_blocking=True), self)
 
     def __reduce__(self) -> tuple[Callable[..., "Rollout"], tuple[Any, ...]]:

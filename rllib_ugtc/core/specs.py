@@ -42,6 +42,20 @@ class GateSpec:
 
 
 @dataclass(frozen=True)
+class QSpec:
+    """What an off-policy model has besides."""
+
+    stochastic: bool  # SAC's actor, or else TD3's
+    num_q_networks: int
+    num_steps_sampled_before_learning_starts: int
+    initial_alpha: float
+    exploration_noise: float
+    advantage_width: float
+    optimism: float
+    optimism_kl: float
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     continuous_inputs: tuple[bool, ...]  # per input; one-hot and binary ones are not normalised
     action_size: int
@@ -57,6 +71,7 @@ class ModelSpec:
     lambda_: float
     ugtc: GateSpec | None
     seed: int
+    q: QSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -74,6 +89,21 @@ class ChainSpec:
 
 
 @dataclass(frozen=True)
+class ReplaySpec:
+    replay_capacity: int
+    updates_per_step: float
+    tau: float
+    policy_delay: int
+    target_noise: float
+    target_noise_clip: float
+    target_entropy: float | None
+    advantage_weight: float
+    advantage_window: int
+    q_subset: int | None
+    backup_sharpness: float
+
+
+@dataclass(frozen=True)
 class UpdateSpec:
     num_epochs: int
     minibatch_size: int | None
@@ -85,6 +115,7 @@ class UpdateSpec:
     chain: ChainSpec | None = None  # without one, the optimiser moves the critics too
     kept_samples: int = 0  # for value intervals
     total_envs: int = 1
+    replay: ReplaySpec | None = None
 
 
 @dataclass(frozen=True)

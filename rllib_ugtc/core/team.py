@@ -14,8 +14,8 @@ class Team:
     rank: int = 0
     size: int = 1
 
-    def share(self, indices: Tensor) -> Tensor:
-        return indices if self.size == 1 else indices[self.rank :: self.size]
+    def share(self, batch: Tensor) -> Tensor:
+        return batch if self.size == 1 else batch[..., self.rank :: self.size]
 
     def sum_(self, tensor: Tensor) -> None:
         if self.size > 1:

@@ -144,12 +144,18 @@ class ActionCodec:
             )
             # Some envs write "unbounded" as the largest float.
             below, above = np.abs(self.low) < 1e30, np.abs(self.high) < 1e30
+            self.bounded = bool((below & above).all())
             low = np.where(below, self.low, np.where(above, self.high - 2, -1))
             high = np.where(above, self.high, low + 2)
             self.middle, self.radius = (high + low) / 2, (high - low) / 2
         else:
             self.choices = tuple(description.get("counts", [2] * self.size))
             self.start = np.array(description.get("start", 0))
+
+    def encode(self, actions: np.ndarray) -> np.ndarray:
+        """The inverse of `decode`, for a Box."""
+        centred = actions.reshape(-1, self.size) - self.middle
+        return (centred / np.where(self.radius > 0, self.radius, 1)).astype(np.float32)
 
     def decode(self, actions: np.ndarray) -> np.ndarray:
         """The env's actions [N, *shape], from the policy's [N, dimensions]."""

@@ -211,11 +211,14 @@ class UGTC(Checkpointing, Algorithm):
             if self.recorder and self._whole:
                 self.recorder.save(self.progress)
 
-    def snapshot(self) -> Checkpoint:
-        training = self.learner_group.get_state("learner/optimizer")["learner"]["optimizer"]
+    def snapshot(self, *, replay: bool = True) -> Checkpoint:
+        training = dict(self.learner_group.get_state("learner/optimizer")["learner"]["optimizer"])
         arrays = {"model": self.module.get_state(), "training": training}
         if kept := [name for name in training if name.startswith(_EVIDENCE)]:
             arrays["evidence"] = {name.removeprefix(_EVIDENCE): training.pop(name) for name in kept}
+        if replay and self.settings.replay:
+            group = self.learner_group
+            arrays["replay"] = (group._learner or group).get_replay()
         agent = self.module.agent
         return Checkpoint(
             self.settings,
@@ -228,7 +231,8 @@ class UGTC(Checkpointing, Algorithm):
     def restore_snapshot(self, saved: Checkpoint) -> None:
         check_fit(saved, self.settings, self.module.get_state())
         evidence = {_EVIDENCE + name: a for name, a in saved.arrays.get("evidence", {}).items()}
-        self._set_state(saved.arrays["model"], optimizer=saved.arrays["training"] | evidence)
+        training, replay = saved.arrays["training"] | evidence, saved.arrays.get("replay", {})
+        self._set_state(saved.arrays["model"], optimizer=training, replay=replay)
         self.progress = Progress(**copy.deepcopy(saved.progress))
         self._iteration, self._whole = self.progress.iteration, True
         if self._remote:
@@ -241,7 +245,7 @@ class UGTC(Checkpointing, Algorithm):
 
     def agent(self) -> Agent:
         """A copy of the current policy, as `load_agent` would give it after a save."""
-        return Agent.of(self.snapshot())
+        return Agent.of(self.snapshot(replay=False))
 
     def get_module(self, module_id: str = DEFAULT_MODULE_ID) -> UGTCRLModule | None:
         return self.module if module_id == DEFAULT_MODULE_ID else None

@@ -98,7 +98,8 @@ def check_fit(saved: Checkpoint, settings: Settings, model: checkpoint.Arrays) -
 
     def form(settings: Settings, model: checkpoint.Arrays) -> dict[str, Any]:
         shapes = {name: array.shape for name, array in model.items()}
-        return {name: getattr(settings, name) for name in _STRUCTURAL} | shapes
+        envs = {"the replay's number of envs": settings.total_envs} if settings.replay else {}
+        return {name: getattr(settings, name) for name in _STRUCTURAL} | envs | shapes
 
     there, here = form(saved.settings, saved.arrays["model"]), form(settings, model)
     for name in there | here:

@@ -4,6 +4,7 @@ from typing import Any
 
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 
+from rllib_ugtc.core.model import Model
 from rllib_ugtc.core.rollout import Rollout
 from rllib_ugtc.rllib.module import UGTCRLModule
 
@@ -14,5 +15,6 @@ class AdvantageConnector(ConnectorV2):
     def __call__(
         self, *, rl_module: UGTCRLModule, batch: Rollout, shared_data: dict[str, Any], **_: Any
     ) -> Rollout:
-        batch.estimate = rl_module.model.estimate(batch, shared_data["generator"])
+        if isinstance(rl_module.model, Model):  # off-policy, they come from the replay instead
+            batch.estimate = rl_module.model.estimate(batch, shared_data["generator"])
         return batch

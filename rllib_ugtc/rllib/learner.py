@@ -1,8 +1,10 @@
 """The Learner: the only writer of weights, normalisers and the gate's average."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
@@ -10,9 +12,13 @@ from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from rllib_ugtc.agent import load_arrays, to_arrays
 from rllib_ugtc.core.diagnostics import Diagnostics
 from rllib_ugtc.core.kernels import torch_threads
+from rllib_ugtc.core.off_policy import OffPolicy
 from rllib_ugtc.core.policy_gradient import PolicyGradient
+from rllib_ugtc.core.q_model import QModel
+from rllib_ugtc.core.replay import row_width
 from rllib_ugtc.core.specs import UpdateSpec, pick
 from rllib_ugtc.core.team import ALONE, Team
+from rllib_ugtc.errors import InputError
 from rllib_ugtc.runs.checkpoint import Arrays
 from rllib_ugtc.settings.schema import Settings
 
@@ -30,7 +36,10 @@ class UGTCLearner(TorchLearner):
         if self.settings.num_learners > 1:
             team = Team(torch.distributed.get_rank(), torch.distributed.get_world_size())
         model = self.module[DEFAULT_MODULE_ID].model
-        self.trainer = PolicyGradient(model, pick(UpdateSpec, self.settings), team)
+        spec = pick(UpdateSpec, self.settings)
+        if spec.replay:
+            check_replay_fits(self.settings, model, self._device)
+        self.trainer = (OffPolicy if spec.replay else PolicyGradient)(model, spec, team)
 
     def update(
         self,
@@ -48,6 +57,21 @@ class UGTCLearner(TorchLearner):
         weights = self.module[DEFAULT_MODULE_ID].get_state() if return_state else None
         return Lesson(diagnostics, weights)
 
+    def get_replay(self) -> Arrays:
+        """Apart from the rest of the state, as it is large. On a CPU this is no copy."""
+        state = self.trainer.replay.state() if isinstance(self.trainer, OffPolicy) else {}
+        return {name: tensor.cpu().numpy() for name, tensor in state.items()}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        if isinstance(self.trainer, OffPolicy) and state.get("replay"):
+            with warnings.catch_warnings(
+                action="ignore"
+            ):  # the arrays are read-only, and only read
+                self.trainer.replay.load(
+                    {k: torch.from_numpy(v) for k, v in state["replay"].items()}
+                )
+
     def compute_loss_for_module(self, **_: Any) -> Any:
         raise NotImplementedError("the gradients are written out in rllib_ugtc.core")
 
@@ -61,3 +85,17 @@ class UGTCLearner(TorchLearner):
         # What is kept for each env lapses when the number of envs has changed.
         own = to_arrays(self.trainer)
         load_arrays(self.trainer, own | {k: v for k, v in state.items() if v.shape == own[k].shape})
+
+
+def check_replay_fits(settings: Settings, model: QModel, device: torch.device) -> None:
+    row = 4 * row_width(model.features, model.distribution.dimensions)
+    free = (
+        torch.cuda.mem_get_info(device)[0]
+        if device.type == "cuda"
+        else psutil.virtual_memory().available
+    )
+    if (needed := settings.replay_capacity * row) > free:
+        raise InputError(
+            f"replay_capacity={settings.replay_capacity:,} needs {needed / 2**30:,.1f} GiB, and "
+            f"{free / 2**30:,.1f} GiB are free; lower it to {free // row // 2:,} or less"
+        )

@@ -14,7 +14,7 @@ MAX_ROWS = 500  # a run of tiny iterations would otherwise spend its time loggin
 
 
 class Recorder:
-    def __init__(self, folder: RunFolder, snapshot: Callable[[], Checkpoint]) -> None:
+    def __init__(self, folder: RunFolder, snapshot: Callable[..., Checkpoint]) -> None:
         self.folder, self.snapshot = folder, snapshot
         self.row_interval = -(-folder.settings.iterations // MAX_ROWS)
         self.summary: dict[str, Any] | None = None
@@ -37,7 +37,7 @@ class Recorder:
             self.folder.logs.write(row, diagnostics.gate_histogram)
         if score and (progress.best_return is None or score.returns.mean() >= progress.best_return):
             progress.best_return = float(score.returns.mean())
-            self.folder.save_best(self.snapshot())
+            self.folder.save_best(self.snapshot(replay=False))
         if time.monotonic() - self.saved_time >= settings.checkpoint_seconds:
             self.save(progress)
 

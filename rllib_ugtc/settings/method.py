@@ -5,7 +5,13 @@ from itertools import product
 
 from rllib_ugtc.errors import unknown
 
-BACKBONES = {"ppo": "Proximal policy optimisation", "a2c": "Advantage actor-critic"}
+BACKBONES = {
+    "ppo": "Proximal policy optimisation",
+    "a2c": "Advantage actor-critic",
+    "sac": "Soft actor-critic",
+    "td3": "Twin delayed DDPG",
+    "ddpg": "Deep deterministic policy gradient",
+}
 
 
 @dataclass(frozen=True)
@@ -20,9 +26,10 @@ class Method:
     @property
     def traits(self) -> frozenset[str]:
         """The words by which a setting says which methods it belongs to."""
-        return frozenset(
-            {self.backbone, "ugtc" if self.ugtc else "gae", "lt" if self.lt else "optimized"}
-        )
+        family = ["on_policy"] if self.backbone in ("ppo", "a2c") else ["off_policy"]
+        family += ["deterministic"] * (self.backbone in ("td3", "ddpg"))
+        parts = "ugtc" if self.ugtc else "gae", "lt" if self.lt else "optimized"
+        return frozenset({self.backbone, *family, *parts})
 
     @property
     def description(self) -> str:

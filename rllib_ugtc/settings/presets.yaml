@@ -10,6 +10,19 @@ default:
     clip_param: null
     optimizer: rmsprop
     normalize_advantages: false
+  sac: &off-policy
+    steps: 100k
+    num_envs_per_env_runner: 1
+    rollout_fragment_length: 16
+    lr: 5e-4
+    grad_clip: null
+    fcnet_hiddens: [256, 256]
+    fcnet_activation: relu
+    critic_lr: 5e-4
+    inner_steps: 1
+    pseudo_population: 1M
+  td3: {<<: *off-policy, policy_delay: 2}
+  ddpg: {<<: *off-policy, num_q_networks: 1, target_noise: 0}
 
 CartPole-v1:
   ppo:
@@ -31,22 +44,33 @@ Pendulum-v1:
   a2c:
     steps: 500k
     gamma: 0.9
+  sac: &pendulum
+    steps: 20k
+    gamma: 0.98
+    lr: 1e-3
+    critic_lr: 1e-3
+    tau: 0.01
+    minibatch_size: 128
+    fcnet_hiddens: [64, 64]
+  td3: *pendulum
+  ddpg: *pendulum
 
 IndoorEscape-v0: &grid
   a2c: &grid-a2c
-    steps: 1536000
+    steps: 1536k
+    num_envs_per_env_runner: 32
     rollout_fragment_length: 32
     gamma: 0.9
     lambda_: 1
     optimizer: adam
     normalize_advantages: true
-    lr: [[50%, 3e-3], [100%, 9e-5]]
+    lr: [[40%, 1e-2], [80%, 3e-4], [100%, 3e-5]]
     entropy_coeff: 0.3
   ppo: &grid-ppo
     <<: *grid-a2c
-    num_epochs: 4
+    num_epochs: 3
     minibatch_size: null
-    lr: [[50%, 1e-3], [100%, 3e-5]]
+    lr: [[40%, 4e-3], [80%, 1e-4], [100%, 1e-5]]
 
 SlipperyGrid-v0: &mdp
   a2c: {<<: *grid-a2c, steps: 512k, entropy_coeff: 0.05}
@@ -75,6 +99,16 @@ HopperBulletEnv-v0: &bullet
     use_sde: true
     sde_sample_freq: 8
     log_std_init: -2.5
+  sac: &bullet-sac
+    steps: 1M
+    gamma: 0.98
+    lr: 7.3e-4
+    critic_lr: 7.3e-4
+    tau: 0.02
+    replay_capacity: 300k
+    num_steps_sampled_before_learning_starts: 10k
+  td3: &bullet-td3 {<<: *bullet-sac, tau: 0.005}
+  ddpg: *bullet-td3
 
 HalfCheetahBulletEnv-v0: *bullet
 
@@ -83,6 +117,9 @@ Walker2DBulletEnv-v0: *bullet
 ReacherBulletEnv-v0:
   ppo: {<<: *bullet-ppo, steps: 1M, log_std_init: -2.7}
   a2c: {<<: *bullet-a2c, steps: 1M}
+  sac: {<<: *bullet-sac, steps: 300k}
+  td3: &reacher-td3 {<<: *bullet-td3, steps: 300k}
+  ddpg: *reacher-td3
 
 Hopper-v5: &mujoco
   ppo:
@@ -92,5 +129,12 @@ Hopper-v5: &mujoco
   a2c:
     steps: 1M
     log_std_init: -0.5
+  sac: &mujoco-sac
+    steps: 1M
+    lr: 3e-4
+    critic_lr: 3e-4
+    num_steps_sampled_before_learning_starts: 10k
+  td3: *mujoco-sac
+  ddpg: *mujoco-sac
 
 Hopper-v4: *mujoco

@@ -30,6 +30,10 @@ ELSEWHERE = {
     "policies": "multi-agent training is not supported",
     "policy_mapping_fn": "multi-agent training is not supported",
     "num_gpus": "set num_gpus_per_learner",
+    "replay_buffer_config": "set replay_capacity",
+    "buffer_size": "set replay_capacity",
+    "training_intensity": "set updates_per_step",
+    "twin_q": "set num_q_networks",
     "num_workers": "set num_env_runners",
     "num_sgd_iter": "set num_epochs",
     "sgd_minibatch_size": "set minibatch_size",
@@ -76,7 +80,11 @@ def resolve(
             check_name(name)
             if not applies(name, method):
                 owners = ", ".join(key for key, other in METHODS.items() if applies(name, other))
-                mend = "set lambda_fast or lambda_slow" if name == "lambda_" else "remove it"
+                mend = (
+                    "set lambda_fast or lambda_slow"
+                    if name == "lambda_" and method.ugtc
+                    else "remove it"
+                )
                 raise InputError(f"{name} belongs to {owners}, not to {method}; {mend}")
     except InputError as error:
         raise blame(name, error) from None
@@ -89,7 +97,7 @@ def resolve(
     values |= {name: None if _means_null(name, value) else value for name, value in given.items()}
     values["method"] = str(method)
     try:
-        if "minibatch_size" in given:
+        if "minibatch_size" in given or "off_policy" in method.traits:
             return Settings.model_validate(values)
         # An inherited minibatch gives way to a smaller rollout that the user chose.
         rollout = Settings.model_validate(values | {"minibatch_size": None}).rollout_steps

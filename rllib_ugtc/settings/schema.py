@@ -10,7 +10,9 @@ from rllib_ugtc.core.specs import (
     GateMode,
     GateSpec,
     OptimizerName,
+    QSpec,
     Rates,
+    ReplaySpec,
     SamplerName,
     WeightEstimator,
     pick,
@@ -20,6 +22,7 @@ from rllib_ugtc.settings.method import Method
 from rllib_ugtc.settings.reading import plain
 
 MAX_ROLLOUT = 50_000_000
+MAX_REPLAY_BATCH = 1_000_000
 
 Count = Annotated[Int, Field(ge=1)]
 Share = Annotated[Float, Field(ge=0, le=1)]
@@ -50,24 +53,43 @@ class Settings(BaseModel):
     sample_timeout_s: Positive = setting(300.0, "Sampling", "Time after which a rollout counts as hung")
 
     gamma: Share = setting(0.99, "Learning", "Discount")
-    lambda_: Share = setting(0.95, "Learning", "GAE's λ", "gae")
+    lambda_: Share = setting(0.95, "Learning", "GAE's λ", "gae on_policy")
     lr: Schedule = setting(((0, 1e-3), ("100%", 1e-4)), "Learning", "Step size")
     optimizer: OptimizerName = setting("adam", "Learning", "The optimiser")
-    num_epochs: Count = setting(10, "Learning", "Passes over each rollout")
-    minibatch_size: Count | None = setting(256, "Learning", "Steps in one gradient step; null for the whole rollout")
-    clip_param: Schedule | None = setting(0.2, "Learning", "PPO's limit on the change in an action's probability")
-    entropy_coeff: Schedule = setting(0.0, "Learning", "Weight of the entropy bonus")
-    vf_loss_coeff: NonNegative = setting(0.5, "Learning", "Weight of each critic's mean squared error", "optimized")
+    num_epochs: Count = setting(10, "Learning", "Passes over each rollout", "on_policy")
+    minibatch_size: Count | None = setting(256, "Learning", "Steps in one gradient step; on-policy, null is the whole rollout")
+    clip_param: Schedule | None = setting(0.2, "Learning", "PPO's limit on the change in an action's probability", "on_policy")
+    entropy_coeff: Schedule = setting(0.0, "Learning", "Weight of the entropy bonus", "on_policy")
+    vf_loss_coeff: NonNegative = setting(0.5, "Learning", "Weight of each critic's mean squared error", "optimized on_policy")
     grad_clip: Positive | None = setting(0.5, "Learning", "Largest norm of the gradient")
-    normalize_advantages: bool = setting(True, "Learning", "Standardise advantages over each rollout")
+    normalize_advantages: bool = setting(True, "Learning", "Standardise advantages over each rollout", "on_policy")
     normalize_observations: bool = setting(True, "Learning", "Standardise Box observations by running statistics")
-    normalize_returns: bool = setting(True, "Learning", "Critics predict returns standardised by running statistics")
+    normalize_returns: bool = setting(True, "Learning", "Critics predict standardised returns; off-policy, in units of the rewards' running size")
 
-    fcnet_hiddens: Widths = setting((64, 64), "Networks", "Hidden layers of the actor, and of a bare backbone's critic")
+    fcnet_hiddens: Widths = setting((64, 64), "Networks", "Hidden layers of the actor, and of a bare backbone's critic or Q networks")
     fcnet_activation: Activation = setting("tanh", "Networks", "Activation of all networks")
-    log_std_init: Float = setting(0.0, "Networks", "Initial log width of Box actions' noise, the bounds being ±1", ge=-20, le=5)
-    use_sde: bool = setting(False, "Networks", "State-dependent exploration (gSDE) for Box actions; start log_std_init near -2")
-    sde_sample_freq: Count = setting(4, "Networks", "Steps between draws of gSDE's noise")
+    log_std_init: Float = setting(0.0, "Networks", "Initial log width of Box actions' noise, the bounds being ±1", "on_policy", ge=-20, le=5)
+    use_sde: bool = setting(False, "Networks", "State-dependent exploration (gSDE) for Box actions; start log_std_init near -2", "on_policy")
+    sde_sample_freq: Count = setting(4, "Networks", "Steps between draws of gSDE's noise", "on_policy")
+
+    replay_capacity: Count = setting(1_000_000, "Off-policy", "Transitions that the replay holds", "off_policy")
+    num_steps_sampled_before_learning_starts: Int = setting(1000, "Off-policy", "Env steps of uniform actions before the first update", "off_policy", ge=0)
+    updates_per_step: Positive = setting(1.0, "Off-policy", "Gradient steps for each env step, however many envs there are", "off_policy")
+    tau: Float = setting(0.005, "Off-policy", "The share of the way that target networks move in a step", "off_policy", gt=0, le=1)
+    num_q_networks: Int = setting(2, "Off-policy", "Q networks; the lowest is the target", "off_policy", ge=1, le=64)
+    initial_alpha: Positive = setting(1.0, "Off-policy", "The first weight of SAC's entropy bonus", "sac")
+    target_entropy: Float | None = setting(None, "Off-policy", "The entropy that SAC tunes its weight for; null is minus the number of actions", "sac")
+    policy_delay: Count = setting(1, "Off-policy", "Q steps for each step of the actor and the targets", "deterministic")
+    exploration_noise: NonNegative = setting(0.1, "Off-policy", "Width of the noise on actions, the bounds being ±1", "deterministic")
+    target_noise: NonNegative = setting(0.2, "Off-policy", "Width of the noise that smooths the target's action", "deterministic")
+    target_noise_clip: NonNegative = setting(0.5, "Off-policy", "Limit on that noise", "deterministic")
+    advantage_weight: NonNegative = setting(0.003, "Off-policy", "Weight (η) of UGTC's pull toward stored actions, in units of the mean size of Q", "off_policy ugtc")
+    advantage_window: Int = setting(16, "Off-policy", "Steps in a replay window", "off_policy ugtc", ge=1, le=4096)
+    advantage_width: Positive = setting(0.3, "Off-policy", "Width of the Gaussian that stands for a deterministic actor in that pull", "deterministic ugtc")
+    q_subset: Count | None = setting(None, "Off-policy", "The target is the lowest of this many chains, drawn at random (REDQ); null is all", "off_policy lt")
+    optimism: NonNegative = setting(0.0, "Off-policy", "Explore toward Q's mean plus this many deviations (OAC); 0 is off", "off_policy lt")
+    optimism_kl: Positive = setting(0.5, "Off-policy", "How far, as a KL divergence, optimism moves the exploring policy", "off_policy lt")
+    backup_sharpness: NonNegative = setting(0.0, "Off-policy", "How sharply uncertain targets are weighted down (SUNRISE); 0 is off", "off_policy lt")
 
     lambda_fast: Share = setting(GateSpec.lambda_fast, "UGTC", "λ of the fast critic", "ugtc")
     lambda_slow: Share = setting(GateSpec.lambda_slow, "UGTC", "λ of the slow ensemble", "ugtc")
@@ -82,7 +104,7 @@ class Settings(BaseModel):
     preconditioned: bool = setting(True, "Latent Trajectory", "Give each parameter its own step size; false takes the paper's step", "lt")
     critic_lr: Schedule = setting(5e-3, "Latent Trajectory", "The chain's largest step; without preconditioning, the paper's ε", "lt")
     friction: Float = setting(0.1, "Latent Trajectory", "The share of its momentum that SGHMC loses in a step", "lt", gt=0, le=1)
-    inner_steps: Count = setting(5, "Latent Trajectory", "The chain's passes over each rollout, in minibatches", "lt")
+    inner_steps: Count = setting(5, "Latent Trajectory", "The chain's passes over each rollout, or over each replay batch, in minibatches", "lt")
     pseudo_population: Count = setting(10_000, "Latent Trajectory", "The number of returns (N) whose posterior is sampled", "lt")
     prior_std: Positive = setting(1.0, "Latent Trajectory", "Width of the Gaussian prior on the critic's parameters", "lt")
     noise_scale: Positive | None = setting(None, "Latent Trajectory", "The returns' noise (σ), in the critic's units; null estimates it", "lt")
@@ -112,7 +134,9 @@ class Settings(BaseModel):
                 f"rollout_fragment_length={self.rollout_fragment_length} makes a rollout of "
                 f"{self.rollout_steps:,} steps, and the limit is {MAX_ROLLOUT:,}; lower it"
             )
-        if (self.minibatch_size or 0) > self.rollout_steps:
+        if self.replay:
+            self._check_off_policy()
+        elif (self.minibatch_size or 0) > self.rollout_steps:
             raise ValueError(
                 f"minibatch_size={self.minibatch_size} exceeds the rollout of {self.rollout_steps} "
                 "steps; lower it or raise rollout_fragment_length"
@@ -137,6 +161,31 @@ class Settings(BaseModel):
                 "starting near 1e-5"
             )
         return self
+
+    def _check_off_policy(self) -> None:
+        if not 0 < (self.minibatch_size or 0) <= MAX_REPLAY_BATCH:
+            raise ValueError(
+                f"minibatch_size={self.minibatch_size} is the replay batch; give a number up to "
+                f"{MAX_REPLAY_BATCH:,}"
+            )
+        if self.replay_capacity < self.total_envs:
+            raise ValueError(
+                f"replay_capacity={self.replay_capacity} is less than one step of each env; raise it"
+            )
+        needed = max(self.q_subset or 1, 2 if self.optimism or self.backup_sharpness else 1)
+        if self.num_q_networks < needed:
+            raise ValueError(
+                f"num_q_networks={self.num_q_networks} is too few for q_subset, optimism or "
+                f"backup_sharpness; raise it to {needed}"
+            )
+
+    @property
+    def replay(self) -> ReplaySpec | None:
+        return pick(ReplaySpec, self) if "off_policy" in self.parts.traits else None
+
+    @property
+    def q(self) -> QSpec | None:
+        return self.replay and pick(QSpec, self, stochastic=self.parts.backbone == "sac")
 
     @property
     def parts(self) -> Method:
