@@ -8,7 +8,7 @@ from torch import Tensor
 
 Result = TypeVar("Result")
 
-_WARM_UP_CALLS = 2
+WARM_UP_CALLS = 2
 
 
 class Graphed(Generic[Result]):
@@ -29,7 +29,7 @@ class Graphed(Generic[Result]):
         shapes = tuple(tensor.shape for tensor in tensors)
         if shapes not in self.graphs:
             self.calls[shapes] = self.calls.get(shapes, 0) + 1
-            if self.calls[shapes] <= _WARM_UP_CALLS:
+            if self.calls[shapes] <= WARM_UP_CALLS:
                 return self.step(*tensors)
             graph, slots = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in tensors]
             with torch.cuda.device(tensors[0].device), torch.cuda.graph(graph):
