@@ -51,46 +51,56 @@ def _stepping(algorithm: Any) -> Iterator[Trainer]:
 
 def ours(method: str, workload: Workload, seed: int) -> AbstractContextManager[Trainer]:
     from rllib_ugtc import UGTCConfig
+    from rllib_ugtc.settings.method import Method
+    from rllib_ugtc.settings.schema import applies
 
+    parts = Method.parse(method)
+    settings = _rllib_settings(workload) | {
+        "lambda_": workload.lambda_,
+        "inner_steps": workload.inner_steps,
+        "fcnet_hiddens": workload.hiddens,
+        "fcnet_activation": workload.activation,
+        "normalize_observations": True,
+        "normalize_returns": True,
+        "seed": seed,
+    }
+    if "off_policy" in parts.traits:
+        settings |= {
+            "updates_per_step": workload.epochs,
+            "num_steps_sampled_before_learning_starts": workload.random_steps,
+            "replay_capacity": workload.replay_capacity,
+            "tau": workload.tau,
+            "exploration_noise": workload.exploration_noise,
+            "num_q_networks": 2,
+            "policy_delay": 2,
+            "grad_clip": None,
+        }
     config = UGTCConfig(method, preset=False).environment(workload.env)
-    config.training(
-        **_rllib_settings(workload),
-        **({} if "ugtc" in method else {"lambda_": workload.lambda_}),
-        fcnet_hiddens=workload.hiddens,
-        fcnet_activation=workload.activation,
-        normalize_observations=True,
-        normalize_returns=True,
-        seed=seed,
-    )
+    config.training(**{name: value for name, value in settings.items() if applies(name, parts)})
     return _stepping(config.build_algo())
 
 
 @contextmanager
-def sb3_ppo(workload: Workload, seed: int) -> Iterator[Trainer]:
-    from stable_baselines3 import PPO
+def _sb3(name: str, workload: Workload, seed: int, **settings: Any) -> Iterator[Trainer]:
+    import stable_baselines3
     from stable_baselines3.common.logger import Logger
     from stable_baselines3.common.vec_env import DummyVecEnv
     from torch import nn
 
     envs = DummyVecEnv([partial(_make_env, workload.env)] * workload.envs)
-    model = PPO(
+    model = getattr(stable_baselines3, name)(
         "MlpPolicy",
         envs,
-        n_steps=workload.length,
         batch_size=workload.minibatch,
-        n_epochs=workload.epochs,
         learning_rate=workload.lr,
         gamma=workload.gamma,
-        gae_lambda=workload.lambda_,
-        clip_range=workload.clip,
-        max_grad_norm=workload.grad_clip,
-        vf_coef=workload.value_weight,
         policy_kwargs={
             "net_arch": list(workload.hiddens),
             "activation_fn": {"tanh": nn.Tanh, "relu": nn.ReLU}[workload.activation],
         },
         device="cpu",
         seed=seed,
+        **settings,
     )
     model.set_logger(Logger(None, []))
 
@@ -102,6 +112,46 @@ def sb3_ppo(workload: Workload, seed: int) -> Iterator[Trainer]:
         yield Trainer(iterate, envs)
     finally:
         envs.close()
+
+
+def sb3_ppo(workload: Workload, seed: int) -> AbstractContextManager[Trainer]:
+    return _sb3(
+        "PPO",
+        workload,
+        seed,
+        n_steps=workload.length,
+        n_epochs=workload.epochs,
+        gae_lambda=workload.lambda_,
+        clip_range=workload.clip,
+        max_grad_norm=workload.grad_clip,
+        vf_coef=workload.value_weight,
+    )
+
+
+def _sb3_replay(workload: Workload) -> dict[str, Any]:
+    return {
+        "train_freq": workload.length,
+        "gradient_steps": workload.epochs * workload.batch,
+        "learning_starts": workload.random_steps,
+        "buffer_size": workload.replay_capacity,
+        "tau": workload.tau,
+    }
+
+
+def sb3_sac(workload: Workload, seed: int) -> AbstractContextManager[Trainer]:
+    return _sb3("SAC", workload, seed, **_sb3_replay(workload))
+
+
+@contextmanager
+def sb3_td3(workload: Workload, seed: int) -> Iterator[Trainer]:
+    import numpy as np
+    from stable_baselines3.common.noise import NormalActionNoise
+
+    with _make_env(workload.env) as env:
+        zeros = np.zeros(env.action_space.shape)
+    noise = NormalActionNoise(zeros, zeros + workload.exploration_noise)
+    with _sb3("TD3", workload, seed, action_noise=noise, **_sb3_replay(workload)) as trainer:
+        yield trainer
 
 
 @contextmanager
@@ -150,8 +200,12 @@ def rllib_ppo(workload: Workload, seed: int) -> Iterator[Trainer]:
 
 
 CONTESTANTS: dict[str, Callable[[Workload, int], AbstractContextManager[Trainer]]] = {
-    "ppo": partial(ours, "ppo"),
-    "ugtc-ppo": partial(ours, "ugtc-ppo"),
+    **{
+        method: partial(ours, method)
+        for method in ("ppo", "ugtc-ppo", "lt-ppo", "sac", "ugtc-sac", "td3", "ugtc-td3")
+    },
     "sb3-ppo": sb3_ppo,
+    "sb3-sac": sb3_sac,
+    "sb3-td3": sb3_td3,
     "rllib-ppo": rllib_ppo,
 }

@@ -62,12 +62,13 @@ def _run(name: str, contestant: str, seed: int, core: int, launched: float) -> M
 
         envs.step = step_once
         _pin(core)
-        before = iterate()
-        start = time.perf_counter()
-        for _ in range(workload.iterations):
+        while (before := iterate()) < workload.random_steps + workload.batch:
+            pass
+        start, iterations, seconds = time.perf_counter(), 0, 0.0
+        while iterations < workload.iterations or seconds < workload.seconds:
             steps = iterate() - before
-        seconds = time.perf_counter() - start
-    wanted = workload.iterations * workload.batch
+            iterations, seconds = iterations + 1, time.perf_counter() - start
+    wanted = iterations * workload.batch
     if not wanted <= steps <= 1.02 * wanted:  # stock RLlib overshoots by a few steps
         raise RuntimeError(f"{contestant} took {steps} env steps in place of {wanted}")
     peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

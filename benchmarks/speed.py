@@ -1,9 +1,10 @@
 """Times training beside Stable-Baselines3 and stock RLlib: `python -m benchmarks.speed`.
 
 The figure is env steps per second over sampling and learning together, on one core and one thread,
-after one iteration of warm-up. All contestants get the same task, settings and epochs. Ours
-normalise observations and returns; the peers are spared that. Each measurement has its own process,
-and the order of contestants is reversed from one repeat to the next. Needs Linux.
+after any random steps and one iteration of learning. All contestants get the same task, settings
+and number of gradient steps. Ours normalise observations and returns; the peers are spared that.
+Each measurement has its own process, and the order of contestants is reversed from one repeat to
+the next. Needs Linux.
 """
 
 import argparse
@@ -82,7 +83,7 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     add = parser.add_argument
     add("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; default: all")
-    add("--contestants", nargs="+", choices=CONTESTANTS, help="default: those with a target")
+    add("--contestants", nargs="+", choices=CONTESTANTS, help="each where it has a target")
     add("--repeats", type=int, default=3, metavar="N", help="default: 3")
     add("--core", type=int, choices=cores, default=cores[-1], metavar="N", help="default: the last")
     add("--json", type=Path, metavar="FILE", help="also write every measurement to this file")
@@ -90,6 +91,9 @@ def _arguments() -> argparse.Namespace:
     for name in arguments.workloads:
         if name not in WORKLOADS:
             parser.error(f"unknown workload {name!r}; choose from {', '.join(WORKLOADS)}")
+    names = arguments.workloads or WORKLOADS
+    if not any(WORKLOADS[name].entrants(arguments.contestants) for name in names):
+        parser.error(f"--contestants: none of them takes part in {', '.join(names)}")
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
     if arguments.json and not arguments.json.parent.is_dir():
@@ -103,7 +107,8 @@ def main() -> None:
     report: dict[str, Any] = {"processor": _processor(), "versions": versions, "workloads": {}}
     print(report["processor"], *(f"{name} {v}" for name, v in versions.items()), sep=", ")
     for workload in arguments.workloads or WORKLOADS:
-        contestants = arguments.contestants or WORKLOADS[workload].contestants
+        if not (contestants := WORKLOADS[workload].entrants(arguments.contestants)):
+            continue
         result = race(workload, contestants, arguments.repeats, arguments.core)
         report["workloads"][workload] = result
         print(table(workload, result), flush=True)

@@ -1,5 +1,6 @@
 """What is timed, and the ratios wanted."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -26,9 +27,11 @@ class Workload:
     envs: int
     length: int  # steps of each env in one iteration
     minibatch: int
-    epochs: int
-    iterations: int  # timed ones, after one of warm-up
+    epochs: int  # off-policy, the updates for each env step
+    iterations: int  # the fewest that are timed
     targets: Targets = field(default_factory=dict)
+    seconds: float = 0.0  # the least time that they take
+    random_steps: int = 0  # off-policy, before the first update
     hiddens: tuple[int, ...] = (64, 64)
     activation: str = "tanh"
     lr: float = 3e-4
@@ -37,16 +40,38 @@ class Workload:
     clip: float = 0.2
     grad_clip: float = 0.5
     value_weight: float = 0.5
+    inner_steps: int = 5
+    tau: float = 0.005
+    replay_capacity: int = 100_000
+    exploration_noise: float = 0.1
 
     @property
     def batch(self) -> int:
         return self.envs * self.length
 
-    @property
-    def contestants(self) -> list[str]:
-        return list(
-            dict.fromkeys(name for side in zip(*self.targets, strict=True) for name in side)
-        )
+    def entrants(self, chosen: Collection[str] | None = None) -> list[str]:
+        """The contestants that have a target here, or those of them that are `chosen`."""
+        names = dict.fromkeys(name for side in zip(*self.targets, strict=True) for name in side)
+        return [name for name in names if chosen is None or name in chosen]
+
+
+def _hopper(backbone: str) -> Workload:
+    return Workload(
+        "HopperBulletEnv-v0",
+        envs=1,
+        length=16,
+        minibatch=256,
+        epochs=1,
+        iterations=1,
+        seconds=3.0,
+        random_steps=256,
+        hiddens=(256, 256),
+        activation="relu",
+        targets={
+            (backbone, f"sb3-{backbone}"): Target(2, 4),
+            (f"ugtc-{backbone}", f"sb3-{backbone}"): Target(1.5, 3),
+        },
+    )
 
 
 WORKLOADS = {
@@ -65,12 +90,13 @@ WORKLOADS = {
         length=256,
         minibatch=256,
         epochs=10,
-        iterations=1,
+        iterations=2,
         # Bare physics caps this task near 3.6 times Stable-Baselines3.
         targets={
             ("ppo", "sb3-ppo"): Target(2.5, 3),
             ("ugtc-ppo", "sb3-ppo"): Target(2, 2.7),
             ("ugtc-ppo", "rllib-ppo"): Target(3.5, 4.5),
+            ("lt-ppo", "ppo"): Target(0.7, 0.85),
         },
     ),
     "walker-zoo": Workload(
@@ -87,4 +113,6 @@ WORKLOADS = {
         clip=0.4,
         targets=_PPO_TARGETS | {("ppo", "sb3-ppo"): Target(2, 3.5)},
     ),
+    "hopper-sac": _hopper("sac"),
+    "hopper-td3": _hopper("td3"),
 }
