@@ -125,13 +125,14 @@ def test_a_dashboard_gets_a_home_with_the_file_that_stops_the_probe(monkeypatch,
     monkeypatch.setattr(services, "start_api_server", lambda *_: dict(os.environ))
     before = dict(os.environ)
     with instance.private_settings():
-        assert services.get_node_ip_address() == "127.0.0.1"
+        assert not ray_constants.ENABLE_RAY_CLUSTER  # which keeps every node on loopback
         assert services.start_api_server(False) == (None, None)
         seen = services.start_api_server(True)
         assert os.environ["HOME"] == before["HOME"]
     assert Path(seen["HOME"]).is_relative_to(tmp_path)
     assert Path(seen["HOME"], BOOTSTRAP).is_file()
     assert (seen["RAY_USAGE_STATS_ENABLED"], seen["RAY_USAGE_STATS_REPORT_URL"]) == ("0", "off:")
+    assert seen[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] == "0"
     assert dict(os.environ) == before
 
 

@@ -9,7 +9,6 @@ import site
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -21,9 +20,9 @@ import psutil
 import ray
 from ray._common.utils import get_default_ray_temp_dir
 from ray._private import ray_constants, services
+from ray._private.authentication.authentication_token_setup import AuthenticationTokenLoader
 from ray._private.node import Node
 from ray._private.utils import get_num_cpus
-from ray._raylet import RAY_NODE_GROUP_KEY, AuthenticationTokenLoader
 from ray.exceptions import ActorDiedError, OutOfMemoryError, RayActorError, RayTaskError
 from ray.job_config import JobConfig
 from ray.rllib.env import env_runner_group
@@ -167,8 +166,10 @@ def private_settings() -> Iterator[None]:
 def check_supply(bundles: Bundles) -> None:
     """Refuse what a cluster of fixed size can never supply; Ray would wait for it for ever."""
     if lack := _shortage(bundles):
-        mend = "lower num_env_runners, num_learners or what each reserves, or add nodes"
-        raise InputError(f"{lack}; {mend}")
+        raise InputError(
+            f"{lack}; lower num_env_runners, num_learners or what each reserves (such as "
+            "num_gpus_per_learner), or add nodes"
+        )
 
 
 class Lease:
@@ -272,14 +273,12 @@ def _identity() -> str | None:
 def _shortage(bundles: Bundles) -> str | None:
     alive = [node for node in ray.nodes() if node["Alive"]]
     # The cluster launcher and KubeRay label their nodes so, and either may yet add more.
-    if any(RAY_NODE_GROUP_KEY in node["Labels"] for node in alive):
+    if any("ray.io/node-group" in node["Labels"] for node in alive):
         return None
     nodes = [node["Resources"] for node in alive]
     bundles = [{name: amount for name, amount in bundle.items() if amount} for bundle in bundles]
-    wanted: Counter[str] = Counter()
-    for bundle in bundles:
-        wanted.update(bundle)
-    for resource, amount in wanted.items():
+    for resource in sorted({name for bundle in bundles for name in bundle}):
+        amount = sum(bundle.get(resource, 0) for bundle in bundles)
         if amount > (total := sum(node.get(resource, 0) for node in nodes)) + 1e-9:
             return f"one run needs {amount:g} {resource}, and Ray has {total:g}"
     for bundle in sorted(bundles, key=lambda b: (-len(b), -sum(b.values()))):
