@@ -126,7 +126,13 @@ class Agent:
         return Beliefs(self.model, evidence)
 
     @classmethod
-    def of(cls, saved: checkpoint.Checkpoint) -> "Agent":
+    def of(cls, saved: checkpoint.Checkpoint, *, without_connectors: bool = False) -> "Agent":
+        if saved.connectors and not without_connectors:
+            raise InputError(
+                f"this policy was trained behind the connectors {', '.join(saved.connectors)}, "
+                "which no checkpoint holds; give them to UGTC.from_checkpoint, or apply them "
+                "yourself around load_agent(path, without_connectors=True)"
+            )
         agent = cls(saved.settings, saved.observation_space, saved.action_space)
         load_arrays(agent.model, saved.arrays["model"])
         agent.evidence = saved.arrays.get("evidence")
@@ -149,6 +155,9 @@ class Agent:
         return torch.from_numpy(encoded), single
 
 
-def load_agent(path: str | os.PathLike[str], *, best: bool = False) -> Agent:
+def load_agent(
+    path: str | os.PathLike[str], *, best: bool = False, without_connectors: bool = False
+) -> Agent:
     """Load the latest policy of a run folder, its `best` one, or a checkpoint. Runs no pickle."""
-    return Agent.of(checkpoint.load(path, best=best, groups=["model", "evidence"]))
+    saved = checkpoint.load(path, best=best, groups=["model", "evidence"])
+    return Agent.of(saved, without_connectors=without_connectors)

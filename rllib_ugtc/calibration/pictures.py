@@ -20,7 +20,7 @@ def draw_calibration(result: dict[str, Any], title: str, path: Path) -> Path:
         axes.plot([r["level"] for r in rows], [r["coverage"] for r in rows], "o-", label="this run")
         for row in rows:
             place = row["level"], row["coverage"]
-            offset = {"xytext": (-6, 4), "textcoords": "offset points", "ha": "right"}
+            offset: Any = {"xytext": (-6, 4), "textcoords": "offset points", "ha": "right"}
             axes.annotate(f"width {row['width']:.3g}", place, fontsize=8, **offset)
         axes.set(title=title, xlabel="stated level", ylabel="share of true values covered")
         axes.legend(loc="lower right")

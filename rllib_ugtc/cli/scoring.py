@@ -15,7 +15,7 @@ def evaluate(run: Path, episodes: int | None, *, best: bool, as_json: bool) -> N
     agent = load_agent(run, best=best)
     settings = agent.settings
     with redirect_stdout(sys.stderr), torch_threads(1):  # an env may print
-        source = EnvSource.find(settings.env, settings.env_config)
+        source = EnvSource.find(settings.env, settings.env_config, named_by=run)
         with closing(
             Evaluator(source, settings, episodes or settings.evaluation_duration)
         ) as judge:

@@ -9,6 +9,7 @@ that measured error, as far as it is trusted, and its variance has three parts:
 - the change of the error between the cell's anchor and the observation.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,9 @@ from rllib_ugtc.core.pool import Pool
 
 MIN_BLOCKS = 3
 GROUPS = 4
+# The pool has learned from the same returns, so a small measured error proves little: the doubt
+# about its mean is never put below this share of its variance.
+LEAST_DOUBT = 0.25
 # A cell's own scatter is too noisy to stand alone: that of all cells counts as this many blocks.
 POOLED_BLOCKS = 20
 
@@ -69,20 +73,20 @@ def measure_errors(visits: Tensor, totals: Tensor, squares: Tensor, times: Tenso
 
     slope_noise = per_visit / leverage
     spanning = leverage > 1e-4
-    steepness = _excess_variance(slope * spanning, slope_noise, torch.ones_like(slope))
+    steepness = _excess_variance(slope * spanning, slope_noise, torch.ones_like(slope), 0)
     trust = steepness / (steepness + slope_noise)
     drift = -age * trust * slope
     return Errors(mean, per_visit / count, drift, age.square() * trust * slope_noise)
 
 
-def _excess_variance(measured: Tensor, noise: Tensor, shape: Tensor) -> Tensor:
+def _excess_variance(measured: Tensor, noise: Tensor, shape: Tensor, lean: float) -> Tensor:
     """The c in measured ~ Normal(0, c * shape + noise): its posterior mean, from a prior that is
-    flat in its square root. Where the data say little, that errs on the wide side."""
+    flat in c^lean. Where the data say little, a `lean` of 0 errs toward 0 and a half errs wide."""
     top = (measured.square() / shape).max() + 1e-30
     candidates = top * torch.logspace(-10, 0, 101, dtype=top.dtype, device=top.device)
     variances = candidates[:, None] * shape + noise
     fits = (measured.square() / variances + variances.log()).sum(1)
-    return (0.5 * (candidates.log() - fits)).softmax(0) @ candidates
+    return (lean * candidates.log() - 0.5 * fits).softmax(0) @ candidates
 
 
 def _inflation(errors: Tensor, noise: Tensor, spread: Tensor, visits: Tensor) -> Tensor:
@@ -92,7 +96,7 @@ def _inflation(errors: Tensor, noise: Tensor, spread: Tensor, visits: Tensor) ->
     """
     factors = torch.ones_like(errors)
     for group in visits.argsort(stable=True).tensor_split(max(min(GROUPS, len(visits) // 8), 1)):
-        factors[group] = _excess_variance(errors[group], noise[group], spread[group])
+        factors[group] = _excess_variance(errors[group], noise[group], spread[group], 0.5)
     return factors
 
 
@@ -112,11 +116,11 @@ class Beliefs:
         times = (lengths.cumsum(0) - lengths / 2) / lengths.sum() - 1
         errors = measure_errors(visits, totals - visits * samples.mean(0), squares, times)
 
-        # The pool has learned from these same returns, so a small measured error proves little:
-        # its spread is only ever widened.
         spread = samples.var(0) + 1e-30
-        doubt = spread * _inflation(errors.mean, errors.noise, spread, counts).clamp_min(1)
-        doubt = doubt.maximum(errors.mean.square() - errors.noise)  # errors have heavy tails
+        inflation = _inflation(errors.mean, errors.noise, spread, counts).clamp_min(LEAST_DOUBT)
+        # Errors have heavy tails: one beyond what noise reaches in this many cells is believed.
+        outlier = errors.mean.square() - 2 * math.log(len(counts) + 1) * errors.noise
+        doubt = (inflation * spread).maximum(outlier)
         trust = doubt / (doubt + errors.noise)
         self.shift = trust * errors.mean + errors.drift
         self.variance = trust * errors.noise + errors.drift_variance
@@ -125,7 +129,9 @@ class Beliefs:
         other = torch.cdist(self.anchors, self.anchors).fill_diagonal_(torch.inf).argmin(1)
         gaps, noise = errors.mean - errors.mean[other], errors.noise + errors.noise[other]
         apart = (samples - samples[:, other]).var(0) + 1e-30
-        self.roughness = _inflation(gaps, noise, apart, counts).clamp_min(1)
+        # Between close anchors it is lost in the noise, and the errors' own size bounds it.
+        bound = 10 * inflation.clamp_min(1)
+        self.roughness = _inflation(gaps, noise, apart, counts).minimum(bound).clamp_min(1)
 
     def __call__(self, points: Tensor) -> tuple[Tensor, Tensor]:
         samples = self.pool.values(points).double()

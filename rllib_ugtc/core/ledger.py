@@ -45,6 +45,8 @@ class Ledger(nn.Module):
 
 def nearest(points: Tensor, anchors: Tensor) -> Tensor:
     """For each of `points` [n, features], the index of the closest of `anchors`."""
+    centre = anchors.mean(0)  # far from the origin, rounding would swamp the distances
+    points, anchors = points - centre, anchors - centre
     lengths = anchors.square().sum(1)
     pieces = [
         torch.addmm(lengths, p, anchors.T, alpha=-2).min(1).indices for p in points.split(256)

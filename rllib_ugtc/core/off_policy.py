@@ -30,6 +30,7 @@ class OffPolicy(Trainer):
     """A batch is [numbers, steps]: inputs, actions, next inputs, the reward, and the discount."""
 
     model: QModel
+    seen: Tensor  # env steps; on the CPU
     sac: SquashedGaussian | None
 
     def __init__(self, model: QModel, spec: UpdateSpec, team: Team = ALONE) -> None:
@@ -65,12 +66,14 @@ class OffPolicy(Trainer):
             self._targets.append((flatten(self.target_actor.parameters()).values, actor.values))
         self._climbed = (model.q if self.sac else model.q.first(),)
 
+        self.register_buffer("seen", torch.tensor(0))
         self._lr = self.flat.values.new_zeros(())
         graphed = team.size == 1
         self._take_q_step = Graphed(self._q_step, graphed)
         self._take_actor_step = Graphed(self._actor_step, graphed)
 
     def update(self, rollout: Rollout, rates: Rates, iteration: int) -> Diagnostics:
+        self._remember()
         model, settings = self.model, self.settings
         rollout = rollout.to(self.device)
         self.replay.add(rollout)
@@ -78,11 +81,12 @@ class OffPolicy(Trainer):
         model.returns.update(rollout.steps.rewards.flatten())
 
         warm_up = model.q_spec.num_steps_sampled_before_learning_starts
+        before, after = int(self.seen), int(self.seen.add_(len(rollout)))
         first, stop = (
             math.floor(max(steps - warm_up, 0) * settings.updates_per_step)
-            for steps in (iteration * len(rollout), (iteration + 1) * len(rollout))
+            for steps in (before, after)
         )
-        model.distribution.warming_up.fill_((iteration + 1) * len(rollout) < warm_up)
+        model.distribution.warming_up.fill_(after < warm_up)
         # UGTC has a stream of its own, so that the backbone draws the same numbers without it.
         streams = [
             seeding.generator(self.spec.seed, seeding.Stream.UPDATE, iteration, n) for n in (0, 1)
@@ -90,15 +94,15 @@ class OffPolicy(Trainer):
         self._lr.fill_(rates.lr)
         figures: dict[str, Tensor] = {}
         estimate = None
-        with self._guarded(iteration):
-            for start in range(first, stop, ROUND):
-                updates = range(start, min(start + ROUND, stop))
-                estimate = self._round(updates, rates, figures, *streams) or estimate
+        for start in range(first, stop, ROUND):
+            updates = range(start, min(start + ROUND, stop))
+            estimate = self._round(updates, rates, figures, *streams) or estimate
+        self._check_finite(iteration)
         if model.critics and estimate:
             model.critics.track(estimate)
         if self.evidence and stop:
             figures |= self._keep_evidence(
-                model, rollout, *self._rollout_values(rollout), iteration
+                rollout, *self._rollout_values(rollout, streams[0]), iteration
             )
         if self.sac:
             figures["alpha"] = self.sac.log_alpha.exp()
@@ -236,7 +240,9 @@ class OffPolicy(Trainer):
             target_values.lerp_(values, self.settings.tau)
         return model.returns.restore(lowest), -log_probs
 
-    def _rollout_values(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
+    def _rollout_values(
+        self, rollout: Rollout, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
         """Q of each step, and of the next one; where none is known, of the likeliest action."""
         model, observations = self.model, rollout.observations
         taken = model.points(observations[:-1].flatten(0, 1), rollout.actions.flatten(0, 1))
@@ -246,7 +252,13 @@ class OffPolicy(Trainer):
             math.prod(observations.shape[:2]),
         )
         along = values[:cells].view(observations.shape[:2])
-        return along[:-1], rollout.reached(along, values[cells:])
+        finals, gamma = values[cells:], model.spec.gamma
+        if self.sac and gamma < 1 and len(finals):  # the ledger counts rewards, and no entropy
+            outputs, _ = model.policy(model.inputs(observations.flatten(0, 1)))
+            noise = torch.randn(self.sac.dimensions, cells, generator=generator).to(self.device)
+            bonus = -self.sac.draw(outputs, noise)[1].mean() * self.sac.log_alpha.exp()
+            finals = finals - model.returns.scale * bonus * gamma / (1 - gamma)
+        return along[:-1], rollout.reached(along, finals)
 
 
 def backup_weights(values: Tensor, sharpness: float) -> Tensor:

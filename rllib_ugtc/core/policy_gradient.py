@@ -46,6 +46,7 @@ class PolicyGradient(Trainer):
         self._take_step = Graphed(self._step)
 
     def update(self, rollout: Rollout, rates: Rates, iteration: int) -> Diagnostics:
+        self._remember()
         model, spec, rollout = self.model, self.spec, rollout.to(self.device)
         generator = seeding.generator(spec.seed, seeding.Stream.UPDATE, iteration)
 
@@ -61,25 +62,23 @@ class PolicyGradient(Trainer):
         inputs, unit = model.inputs(observations), model.returns.scale
 
         estimate, values, figures = foretold, None, {}
-        with self._guarded(iteration):
-            if self.chain:  # it moves first, and the actor follows the new sample
-                targets = model.returns.standardize(foretold.targets).flatten(1)
-                errors = (foretold.targets - foretold.values).flatten(1) / unit
-                figures = self.chain.advance(inputs.T, targets, errors, rates.critic_lr, generator)
-                values = model.rollout_values(rollout)
-                estimate = model.estimate(rollout, generator, values)
-            self._load(inputs, rollout, estimate, rates)
-            orders = [
-                torch.randperm(len(rollout), generator=generator) for _ in range(spec.num_epochs)
-            ]
-            for order in torch.stack(orders).to(self.device, non_blocking=True):
-                for minibatch in order.split(spec.minibatch_size or len(rollout)):
-                    last = self._take_step(minibatch)
+        if self.chain:  # it moves first, and the actor follows the new sample
+            targets = model.returns.standardize(foretold.targets).flatten(1)
+            errors = (foretold.targets - foretold.values).flatten(1) / unit
+            figures = self.chain.advance(inputs.T, targets, errors, rates.critic_lr, generator)
+            values = model.rollout_values(rollout)
+            estimate = model.estimate(rollout, generator, values)
+        self._load(inputs, rollout, estimate, rates)
+        orders = [torch.randperm(len(rollout), generator=generator) for _ in range(spec.num_epochs)]
+        for order in torch.stack(orders).to(self.device, non_blocking=True):
+            for minibatch in order.split(spec.minibatch_size or len(rollout)):
+                last = self._take_step(minibatch)
+        self._check_finite(iteration)
         model.critics.track(estimate)
         if self.evidence:
             now, after = values or model.rollout_values(rollout)
             now, after = (model.critics.long_horizon(each).mean(0) for each in (now, after))
-            figures |= self._keep_evidence(model, rollout, now, after, iteration)
+            figures |= self._keep_evidence(rollout, now, after, iteration)
 
         return describe(
             model.critics,

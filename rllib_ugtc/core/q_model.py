@@ -33,9 +33,9 @@ class QModel(Policy):
         self.features, self.q_spec = features, q
         sizes = (features + actions, *spec.fcnet_hiddens, 1)
         self.q = StackedMLP(q.num_q_networks, sizes, spec.fcnet_activation, 1.0, generator)
-        self.critics = spec.ugtc and GatedCritics(
-            features, spec.fcnet_activation, spec.ugtc, generator
-        )
+        self.critics: GatedCritics | None = None
+        if spec.ugtc:
+            self.critics = GatedCritics(features, spec.fcnet_activation, spec.ugtc, generator)
         self._seal()
 
     def act(self, observations: Tensor, noise: Tensor | None = None) -> Tensor:

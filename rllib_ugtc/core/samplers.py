@@ -88,9 +88,12 @@ class Sampler(nn.Module):
 
     def end(self) -> None:
         force = self._total_force / self._count
-        # Differences of successive batches leave out the force's slowly changing true part.
-        share = (1 / self.batches.add_(1)).clamp_min_(0.02)
-        self.force_variance.lerp_((force - self.previous_force).square_().div_(2), share)
+        # Differences of successive batches leave out the force's slowly changing true part. A jump
+        # in that part, as at the start, would pass for noise and freeze the chain: so the first
+        # batches are forgotten quickly, and later no single difference counts for too much.
+        latest, known = (force - self.previous_force).square_().div_(2), self.force_variance
+        latest = torch.where(known > 0, latest.minimum(25 * known), latest)
+        known.lerp_(latest, (8 / (self.batches.add_(1) + 7)).clamp_min_(0.02))
         self.previous_force.copy_(force)
 
     def batch_noise_share(self) -> Tensor:

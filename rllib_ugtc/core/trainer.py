@@ -1,9 +1,8 @@
 """What the on-policy and the off-policy update share."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 
+import torch
 from torch import Tensor, nn
 
 from rllib_ugtc.core.diagnostics import Diagnostics
@@ -15,9 +14,13 @@ from rllib_ugtc.core.rollout import Rollout
 from rllib_ugtc.core.specs import Rates, UpdateSpec
 from rllib_ugtc.core.team import Team
 
+_LATER = ("evidence.", "bookkeeper.")  # written only once the weights have passed their check
+
 
 class Trainer(nn.Module):
     """Trains a model, on the device where it is. `state_dict()` is what training adds to it."""
+
+    model: Policy
 
     def __init__(self, model: Policy, spec: UpdateSpec, team: Team) -> None:
         super().__init__()
@@ -25,6 +28,7 @@ class Trainer(nn.Module):
         self.spec, self.team = spec, team
         self.flat = flatten(model.parameters())
         self.device = self.flat.values.device
+        self._live: list[Tensor] = []
         self.evidence: Evidence | None = None
         if spec.kept_samples:
             self.evidence = Evidence(model, spec.kept_samples).to(self.device)
@@ -41,24 +45,30 @@ class Trainer(nn.Module):
         """A buffer, split before the parameters of `module`, which are its last."""
         return flat.split(-sum(parameter.numel() for parameter in module.parameters()))
 
-    @contextmanager
-    def _guarded(self, iteration: int) -> Iterator[None]:
-        """Undo the block's changes to the weights, and raise, unless they are all finite."""
-        before = self.flat.values.clone()
-        yield
+    def _remember(self) -> None:
+        """Copy what an update changes before its loss is known to be finite."""
+        if not self._live:
+            own = [t for name, t in self.state_dict().items() if not name.startswith(_LATER)]
+            self._live = [self.flat.values, *self.model.buffers(), *own]
+            self._before = [torch.empty_like(tensor) for tensor in self._live]
+        torch._foreach_copy_(self._before, self._live)
+
+    def _check_finite(self, iteration: int) -> None:
+        """Go back to the remembered state, and raise, unless the weights are all finite."""
         if not math.isfinite(self.flat.values.sum()):
-            self.flat.values.copy_(before)
+            torch._foreach_copy_(self._live, self._before)
+            mend = "lower critic_lr or lr" if self.spec.chain else "lower lr, or set grad_clip"
             raise FloatingPointError(
                 f"the loss became NaN or infinite in iteration {iteration + 1}, and the weights "
-                "were left as they were before it; lower lr, or set grad_clip"
+                f"were left as they were before it; {mend}"
             )
 
     def _keep_evidence(
-        self, model: Policy, rollout: Rollout, values: Tensor, next_values: Tensor, iteration: int
+        self, rollout: Rollout, values: Tensor, next_values: Tensor, iteration: int
     ) -> dict[str, Tensor]:
         """`values` and `next_values` are the agent's, [T, N]. Gives the pool's diagnostics."""
         assert self.evidence
-        pool = self.evidence.pool
+        model, pool = self.model, self.evidence.pool
         points = model.points(
             rollout.observations[:-1].flatten(0, 1), rollout.actions.flatten(0, 1)
         )

@@ -1,10 +1,14 @@
 """Finite Markov decision processes, with exact values for any policy."""
 
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from rllib_ugtc.errors import InputError
+
+MAX_SIDE = 50  # the tables grow with the square of the number of states
 MOVES = np.array([(0, 1), (1, 0), (0, -1), (-1, 0)])  # north, east, south, west
 
 
@@ -51,6 +55,11 @@ class MDP:
         return policy
 
 
+def _check(name: str, value: Any, low: float, high: float) -> None:
+    if not (isinstance(value, Real) and low <= float(value) <= high):
+        raise InputError(f"env_config's {name}={value!r} must be a number from {low} to {high}")
+
+
 def grid(
     side: int = 10,
     slip: float = 0.0,
@@ -62,6 +71,9 @@ def grid(
 ) -> MDP:
     """From bottom left to top right. With probability `slip` a random move replaces the chosen
     one. A move into a wall stays in place."""
+    _check("side", side, 2, MAX_SIDE)
+    _check("slip", slip, 0, 1)
+    _check("reward_std", reward_std, 0, np.inf)
     states = np.arange(side * side)
     places = np.stack([states % side, states // side], 1)
     landings = np.clip(places[:, None] + MOVES, 0, side - 1) @ (1, side)
@@ -89,6 +101,10 @@ def random_mdp(
     reward_scale: float = 1.0,
 ) -> MDP:
     """Each action leads to one of `branching` states, and nothing ends an episode but time."""
+    _check("branching", branching, 1, MAX_SIDE**2)
+    _check("states", states, branching, MAX_SIDE**2)
+    _check("actions", actions, 1, 64)
+    _check("reward_std", reward_std, 0, np.inf)
     random = np.random.default_rng(layout)
     transitions = np.zeros((states, actions, states))
     for row in transitions.reshape(-1, states):

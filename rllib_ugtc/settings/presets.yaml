@@ -20,7 +20,6 @@ default:
     fcnet_activation: relu
     critic_lr: 5e-4
     inner_steps: 1
-    pseudo_population: 1M
   td3: {<<: *off-policy, policy_delay: 2}
   ddpg: {<<: *off-policy, num_q_networks: 1, target_noise: 0}
 
@@ -46,6 +45,7 @@ Pendulum-v1:
     gamma: 0.9
   sac: &pendulum
     steps: 20k
+    evaluation_duration: 50
     gamma: 0.98
     lr: 1e-3
     critic_lr: 1e-3

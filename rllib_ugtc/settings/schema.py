@@ -185,7 +185,7 @@ class Settings(BaseModel):
 
     @property
     def q(self) -> QSpec | None:
-        return self.replay and pick(QSpec, self, stochastic=self.parts.backbone == "sac")
+        return pick(QSpec, self, stochastic=self.parts.backbone == "sac") if self.replay else None
 
     @property
     def parts(self) -> Method:
