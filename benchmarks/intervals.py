@@ -1,0 +1,55 @@
+"""Value intervals on several tasks, beside two baselines: `python -m benchmarks.intervals`.
+
+The Adam critic gets the same interval method. The deep ensemble is five Adam critics with
+their own initial weights, on the same data and with the same λ; its interval is the mean
+± 1.96 standard deviations.
+"""
+
+from typing import Any
+
+from benchmarks.studies import Row, arguments, mean, run_rows, standard_error
+from rllib_ugtc.settings.resolve import resolve
+
+TASKS: dict[str, tuple[str, dict[str, Any]]] = {
+    "SlipperyGrid": ("a2c", {"env": "SlipperyGrid-v0"}),
+    "RandomMDP": ("a2c", {"env": "RandomMDP-v0"}),
+    "SlipperyGrid, rewards × 100": (
+        "a2c",
+        {"env": "SlipperyGrid-v0", "env_config": {"reward_scale": 100}},
+    ),
+    "SparseGrid": ("a2c", {"env": "SparseGrid-v0"}),
+    "Pendulum": ("ppo", {"env": "Pendulum-v1", "steps": "100k"}),
+    # No default was tuned on these two.
+    "FrozenLake": ("ppo", {"env": "FrozenLake-v1", "steps": "100k"}),
+    "Acrobot": ("ppo", {"env": "Acrobot-v1", "steps": "100k"}),
+}
+
+
+def rows() -> list[Row]:
+    found = []
+    for task, (backbone, settings) in TASKS.items():
+        lambda_ = resolve(settings | {"method": backbone}).lambda_
+        # With its gate held open, UGTC is GAE on the mean of an ensemble.
+        ensemble = {"ensemble_size": 5, "lambda_slow": lambda_, "gate": "constant"}
+        found += [
+            Row(f"{task} | lt-{backbone}", settings | {"method": f"lt-{backbone}"}),
+            Row(f"{task} | Adam critic", settings | {"method": backbone, "value_intervals": True}),
+            Row(
+                f"{task} | deep ensemble",
+                settings | ensemble | {"method": f"ugtc-{backbone}", "gate_constant": 1},
+            ),
+        ]
+    return found
+
+
+def main() -> None:
+    print("| Task | Critic | Coverage | Width | Interval score |", "|---" * 5 + "|", sep="\n")
+    for label, runs in run_rows(rows(), arguments(__doc__, seeds=10)).items():
+        print(
+            f"| {label} | {mean(runs, 'coverage'):.3f} ± {standard_error(runs, 'coverage'):.3f} "
+            f"| {mean(runs, 'width'):.3g} | {mean(runs, 'interval_score'):.3g} |"
+        )
+
+
+if __name__ == "__main__":
+    main()
