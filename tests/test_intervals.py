@@ -164,7 +164,7 @@ def test_measured_errors_match_their_stated_variance(slope):
 @pytest.fixture(scope="module")
 def agents():
     found = []
-    for seed in range(6):
+    for seed in range(12):
         settings = FIXED | {"seed": seed, "env_config": {"layout": seed}}
         with trained(160, "lt-a2c", "RandomMDP-v0", **settings) as algorithm:
             found.append(algorithm.agent())
