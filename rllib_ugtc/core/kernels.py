@@ -46,12 +46,16 @@ def _tanh_(x: Tensor) -> Tensor:
 
 class Nonlinearity(NamedTuple):
     apply_: Callable[[Tensor], Tensor]  # in place
-    backward: Callable[[Tensor, Tensor], Tensor]  # of the incoming gradient and the output
+    backward: Callable[
+        [Tensor, Tensor], Tensor
+    ]  # of the gradient, which it may reuse, and the output
 
 
 NONLINEARITIES: dict[Activation, Nonlinearity] = {
     "tanh": Nonlinearity(_tanh_, _aten.tanh_backward.default),
-    "relu": Nonlinearity(torch.relu_, lambda g, y: _aten.threshold_backward.default(g, y, 0)),
+    "relu": Nonlinearity(
+        torch.relu_, lambda g, y: _aten.threshold_backward.grad_input(g, y, 0, grad_input=g)
+    ),
     "elu": Nonlinearity(
         torch.nn.functional.elu_, lambda g, y: _aten.elu_backward.default(g, 1, 1, 1, True, y)
     ),

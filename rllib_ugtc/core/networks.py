@@ -15,6 +15,7 @@ from rllib_ugtc.core.specs import Activation
 # Long batches go through in pieces: the activations stay in cache and memory stays bounded.
 CHUNK = 1024
 GPU_CHUNK = 1 << 16
+WIDE = 192
 
 
 class StackedMLP(nn.Module):
@@ -90,11 +91,23 @@ class StackedMLP(nn.Module):
             gradient = through(matmul(self.layers[layer][0].mT, gradient), trace[layer])
         return matmul(self.layers[0][0].mT[:, first:], gradient).sum(0)
 
-    def first(self) -> "StackedMLP":
-        """A view of the first member, for as long as the parameters stay where they are."""
-        view = copy.copy(self)
-        view.members, view.layers = 1, [(weight[:1], bias[:1]) for weight, bias in self.layers]
-        return view
+    def member(self, index: int) -> "StackedMLP":
+        """A view of one member, for as long as the parameters stay where they are."""
+
+        def own(parameter: Tensor) -> Tensor:
+            view = parameter[index : index + 1]
+            view.grad = None if parameter.grad is None else parameter.grad[index : index + 1]
+            return view
+
+        alone = copy.copy(self)
+        alone.members, alone.layers = 1, [(own(weight), own(bias)) for weight, bias in self.layers]
+        return alone
+
+    def parts(self) -> list["StackedMLP"]:
+        """The stack, in the pieces that are fastest to run: wide members on a CPU go one by one,
+        so that each one's activations stay in cache."""
+        wide = max(self.sizes) >= WIDE and self.weights[0].is_cpu
+        return [self.member(index) for index in range(self.members)] if wide else [self]
 
 
 def chunks(batch: Tensor, shrink: int = 1) -> tuple[Tensor, ...]:

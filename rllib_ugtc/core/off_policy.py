@@ -64,7 +64,8 @@ class OffPolicy(Trainer):
         self._targets = [(flatten(self.target_q.parameters()).values, q.values)]
         if self.target_actor:
             self._targets.append((flatten(self.target_actor.parameters()).values, actor.values))
-        self._climbed = (model.q if self.sac else model.q.first(),)
+        self._q, self._target_q = model.q.parts(), self.target_q.parts()
+        self._climbed = self._q if self.sac else [model.q.member(0)]
 
         self.register_buffer("seen", torch.tensor(0))
         self._lr = self.flat.values.new_zeros(())
@@ -168,7 +169,8 @@ class OffPolicy(Trainer):
             limit = self.settings.target_noise_clip
             smoothing = (noise * self.settings.target_noise).clamp_(-limit, limit)
             actions = actions.add_(smoothing).clamp_(-1, 1)
-        values = self.target_q.trace(torch.cat([next_inputs, actions]))[-1][:, 0]
+        pairs = torch.cat([next_inputs, actions])
+        values = torch.cat([part.trace(pairs)[-1][:, 0] for part in self._target_q])
         ahead = values.index_select(0, subset).amin(0)
         if self.sac:
             ahead.addcmul_(self.sac.log_alpha.exp(), log_probs, value=-1)
@@ -179,7 +181,9 @@ class OffPolicy(Trainer):
         batch, noise = self.team.share(batch), self.team.share(noise)
         targets, _ = self._bellman_targets(batch, noise, subset)
         weight = (1 if self.sac else 2) / self.batch_size  # SAC's loss carries a half
-        errors = self.model.q.regress(batch[: self.widths[0]], targets, weight)
+        errors = torch.cat(
+            [part.regress(batch[: self.widths[0]], targets, weight) for part in self._q]
+        )
         self.team.sum_(self.q_updater.flat.gradient)
         self.q_updater.step(self._lr)
         return errors.square()
@@ -207,7 +211,7 @@ class OffPolicy(Trainer):
     def _actor_step(self, batch: Tensor, noise: Tensor, advice: Tensor) -> tuple[Tensor, Tensor]:
         """One step on mean(alpha * log pi(a | s) - Q(s, a)), for the actor's own a, and under UGTC
         on -eta * mean|Q| * mean(max(A, 0) * log pi(a | s)) too, for stored a. Targets follow."""
-        model, (critic,), weight = self.model, self._climbed, 1 / self.batch_size
+        model, weight = self.model, 1 / self.batch_size
         inputs, noise = self.team.share(batch)[: model.features], self.team.share(noise)
         count, advised = inputs.shape[1], self.team.share(advice)
         both = torch.cat([inputs, advised[: model.features]], 1) if len(advice) else inputs
@@ -215,13 +219,15 @@ class OffPolicy(Trainer):
         outputs = actor[-1][0]
         actions, log_probs, backward = model.distribution.draw(outputs[:, :count], noise)
 
-        trace = critic.trace(torch.cat([inputs, actions]))
-        lowest, which = trace[-1].min(0, keepdim=True)
-        at_values = torch.zeros_like(trace[-1]).scatter_(0, which, -weight)
+        pairs = torch.cat([inputs, actions])
+        traces = [part.trace(pairs) for part in self._climbed]
+        values = torch.cat([trace[-1] for trace in traces])
+        lowest, which = values.min(0, keepdim=True)
+        at_values = torch.zeros_like(values).scatter_(0, which, -weight).chunk(len(traces))
+        each = zip(self._climbed, traces, at_values, strict=True)
+        slopes = [part.input_gradient(trace, at, model.features) for part, trace, at in each]
         alpha = self.sac.log_alpha.exp() if self.sac else self._lr.new_zeros(())
-        at_outputs = backward(
-            critic.input_gradient(trace, at_values, model.features), alpha * weight
-        )
+        at_outputs = backward(sum(slopes[1:], slopes[0]), alpha * weight)
         if len(advice):
             size = lowest.abs().sum() * weight
             self.team.sum_(size)
