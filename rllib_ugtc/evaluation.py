@@ -3,7 +3,8 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,6 +40,7 @@ def borrowed_globals(seed: int) -> Iterator[None]:
 class Score:
     returns: np.ndarray
     lengths: np.ndarray
+    custom: dict[str, Any] = field(default_factory=dict)  # what users' callbacks logged
 
     def as_dict(self) -> dict[str, float]:
         return {
@@ -59,7 +61,10 @@ class Evaluator:
         count = min(episodes, MAX_BULLET_ENVS if source.uses_pybullet else MAX_ENVS)
         self.quotas = (episodes + np.arange(count)) // count
         with borrowed_globals(0):
-            self.stepper = Stepper(source, count)
+            self.stepper = self._stepper(source, count)
+
+    def _stepper(self, source: EnvSource, count: int) -> Stepper:
+        return Stepper(source, count)
 
     def score(self, model: Policy, *, fresh: bool = False) -> Score:
         """Every call meets the same starts, so that scores compare. `fresh` takes others, on
@@ -78,7 +83,8 @@ class Evaluator:
                         if owed[env]:
                             owed[env] -= 1
                             kept.append(outcome)
-        return Score(*np.array(kept).T)
+        returns, lengths = np.array(kept).T
+        return Score(returns, lengths)
 
     def close(self) -> None:
         self.stepper.close()

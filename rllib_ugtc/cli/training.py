@@ -4,6 +4,7 @@ import re
 import shlex
 import signal
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -12,11 +13,12 @@ from threading import Event
 from typing import Any
 
 from rllib_ugtc.cli.progress import progress_bar
-from rllib_ugtc.envs.source import EnvSource
+from rllib_ugtc.envs.source import EnvSource, check_brings_no_code
 from rllib_ugtc.envs.stepper import EnvError
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.runs import checkpoint
 from rllib_ugtc.runs.curve import PICTURE
+from rllib_ugtc.runs.files import WriteError
 from rllib_ugtc.runs.folder import CONFIG, SUMMARY, check_unused
 from rllib_ugtc.settings.reading import parse_yaml, read_mapping
 from rllib_ugtc.settings.resolve import resolve
@@ -55,6 +57,7 @@ def resume(run: Path, steps: str | None) -> None:
         if reached >= settings.steps:
             print(f"{run} is finished, at {reached:,} steps; to go on, give a larger --steps")
             return
+    check_brings_no_code(settings.env, run)
     _run(settings, run, resume=True)
 
 
@@ -75,24 +78,30 @@ def _run(settings: Settings, out: Path, *, resume: bool) -> None:
     from rllib_ugtc.rllib.config import UGTCConfig
 
     given = settings.as_dict() | {"run_dir": out, "resume": resume}
-    algorithm = UGTCConfig(preset=False).update_from_dict(given).build_algo()
-    progress = algorithm.progress
+    try:
+        algorithm = UGTCConfig(preset=False).update_from_dict(given).build_algo()
+    except WriteError as error:
+        sys.exit(f"ugtc: {error}")
+    progress, recorder = algorithm.progress, algorithm.recorder
+    if resume:
+        _describe_resumption(algorithm)
     with interruption() as interrupted:
-        try:
-            with progress_bar(settings, progress) as show:
-                while progress.env_steps < settings.steps and not interrupted.is_set():
-                    algorithm.train()
-                    show()
-            summary = algorithm.recorder.summary
-            if summary is None and not interrupted.is_set():
-                summary = algorithm.finish()
-        except (EnvError, FloatingPointError) as error:
-            sys.exit(f"ugtc: {error}")
-        finally:
+        with _reported(), progress_bar(settings, progress) as show:
+            while progress.env_steps < settings.steps and not interrupted.is_set():
+                algorithm.train()
+                show()
+            if recorder.summary is None and not interrupted.is_set():
+                algorithm.finish()
+        with _reported():
             algorithm.stop()
-    if summary is None:
-        command = shlex.join(["ugtc", "resume", str(out)])
-        sys.exit(f"Stopped and saved at {progress.env_steps:,} steps. To continue: {command}")
+    if (summary := recorder.summary) is None:
+        saved, reached = recorder.saved_steps, progress.env_steps
+        state = (
+            f"Stopped and saved at {saved:,} steps"
+            if saved == reached and saved
+            else f"Stopped at {reached:,} steps, of which {saved:,} are saved"
+        )
+        sys.exit(f"{state}. To continue: {shlex.join(['ugtc', 'resume', str(out)])}")
     print(
         f"Score       {summary['eval_return_mean']:.1f} ± {summary['eval_return_std']:.1f} "
         f"over {summary['eval_episodes']} fresh episodes\n"
@@ -100,6 +109,29 @@ def _run(settings: Settings, out: Path, *, resume: bool) -> None:
         f"Run folder  {out}\n"
         f"Curve       {out / PICTURE}"
     )
+
+
+def _describe_resumption(algorithm: Any) -> None:
+    if steps := algorithm.progress.env_steps:
+        episodes = "in mid-episode" if algorithm.episodes_restored else "with new episodes"
+        print(f"Resuming at {steps:,} steps, {episodes}", file=sys.stderr)
+    else:
+        print("There is no checkpoint yet; starting from the beginning", file=sys.stderr)
+    for name, (before, now) in algorithm.changes.items():
+        print(f"{name} was {before} and is now {now}", file=sys.stderr)
+
+
+@contextmanager
+def _reported() -> Iterator[None]:
+    """Print a failure and go on, so that the run is saved and the way to resume it comes last."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        pass
+    except (EnvError, FloatingPointError, WriteError) as error:
+        print(f"ugtc: {error}", file=sys.stderr)
+    except Exception:
+        traceback.print_exc()
 
 
 @contextmanager

@@ -8,6 +8,8 @@ import numpy as np
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from rllib_ugtc.envs.state import put_state, state_of
+
 
 class EnvList(VectorEnv):
     """Any envs, stepped in turn. Observations come as a list, and infos are dropped.
@@ -43,6 +45,13 @@ class EnvList(VectorEnv):
             {},
         )
 
+    def get_env_state(self) -> Any:
+        return [state_of(env) for env in self.envs]
+
+    def set_env_state(self, state: Any) -> None:
+        for env, own in zip(self.envs, state, strict=True):
+            put_state(env, own)
+
     def close_extras(self, **kwargs: Any) -> None:
         for env in self.envs:
             env.close()
@@ -62,3 +71,9 @@ class CartPoles(CartPoleVectorEnv):
         self.steps[ended] = 0
         self.prev_done[ended] = False
         return self.state.T.astype(np.float32), {}
+
+    def get_env_state(self) -> Any:
+        return self.state, self.steps
+
+    def set_env_state(self, state: Any) -> None:
+        self.state, self.steps = state

@@ -2,10 +2,13 @@
 
 import importlib
 import inspect
+import os
 import sys
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from importlib.machinery import PathFinder
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -23,9 +26,9 @@ _OWN_ENVS = "For an env of your own, give `module:Id`, where importing the modul
 
 
 class EnvConfig(dict[str, Any]):
-    """What an env class or creator is called with: `env_config`, with RLlib's two indices."""
+    """What an env class or creator is called with: `env_config`, with RLlib's indices."""
 
-    worker_index = vector_index = 0
+    worker_index = vector_index = num_workers = 0
 
 
 @dataclass
@@ -35,10 +38,18 @@ class EnvSource:
     name: str
     maker: EnvSpec | Callable[..., gym.Env]
     config: dict[str, Any] = field(default_factory=dict)
+    num_workers: int = 0
 
     @staticmethod
-    def find(name: str, config: dict[str, Any]) -> "EnvSource":
-        """Look up a Gymnasium id, `module:Id` or `module:Class`."""
+    def find(
+        name: str, config: dict[str, Any], named_by: str | os.PathLike[str] | None = None
+    ) -> "EnvSource":
+        """Look up a Gymnasium id, `module:Id` or `module:Class`.
+
+        `named_by` is the run or checkpoint that the name was read from, if it was.
+        """
+        if named_by is not None:
+            check_brings_no_code(name, named_by)
         module, _, key = name.rpartition(":")
         if UNSAVED in repr(config):
             raise InputError(
@@ -56,6 +67,8 @@ class EnvSource:
             except ModuleNotFoundError as error:
                 raise InputError(f"cannot import '{module}' for env '{name}': {error}") from None
             if key not in gym.registry and isinstance(getattr(home, key, None), type):
+                if not issubclass(getattr(home, key), gym.Env):  # it would be called with `config`
+                    raise InputError(f"env '{name}' is no subclass of gymnasium.Env")
                 return EnvSource(name, getattr(home, key), config)
         if key not in gym.registry:
             with quiet():
@@ -76,8 +89,17 @@ class EnvSource:
         return "pybullet" in str(getattr(self.maker, "entry_point", ""))
 
     def batch(self, count: int, worker: int = 0) -> VectorEnv:
+        with self._needs_named():
+            return self._vectorized(count) or EnvList(self.several(count, worker))
+
+    def several(self, count: int, worker: int = 0) -> list[gym.Env]:
+        with self._needs_named():
+            return [self.one(worker, index) for index in range(count)]
+
+    @contextmanager
+    def _needs_named(self) -> Iterator[None]:
         try:
-            return self._vectorized(count) or EnvList([self.one(worker, i) for i in range(count)])
+            yield
         except (gym.error.DependencyNotInstalled, ImportError) as error:
             family = self.name.rpartition("-v")[0] + "-v"
             others = [known for known in gym.registry if known.startswith(family)]
@@ -102,6 +124,7 @@ class EnvSource:
         else:
             config = EnvConfig(self.config | extra)
             config.worker_index, config.vector_index = worker, index
+            config.num_workers = self.num_workers
             env = self.maker(config)
         if hasattr(env, "possible_agents") or not isinstance(env, gym.Env):
             raise InputError(
@@ -139,3 +162,27 @@ class EnvSource:
             for key in self.config:
                 if key not in (known := [*parameters, *also]):
                     raise unknown(f"env_config key for {self.name}", key, known)
+
+
+def check_brings_no_code(env: str, run: str | os.PathLike[str]) -> None:
+    """Refuse a saved env name whose module is a program, or came with the run that names it."""
+    module = env.rpartition(":")[0]
+    if not module or module in sys.modules:
+        return
+    parts, folder = module.split("."), Path(run).expanduser().resolve()
+    if "__main__" in parts:
+        raise InputError(f"{run} names the env '{env}', whose module is a program; it was not run")
+    if folder.parent.name == "checkpoints":
+        folder = folder.parent
+    if folder.name == "checkpoints":
+        folder = folder.parent
+    places = sys.path
+    for part in parts:  # as an import would search, but running no package on the way
+        if (found := PathFinder.find_spec(part, places)) is None:
+            return
+        if found.origin and Path(found.origin).resolve().is_relative_to(folder):
+            raise InputError(
+                f"{run} names the env '{env}' and brings its code, {found.origin}, which was not "
+                "run; read it, and if you trust it, move it out of that folder"
+            )
+        places = list(found.submodule_search_locations or [])

@@ -1,15 +1,18 @@
 """A batch of envs as a policy meets it: flat observations, checked, and episodes tallied."""
 
-import math
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from rllib_ugtc.envs.quiet import quiet
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.envs.spaces import ActionCodec, ObservationCodec, describe
+from rllib_ugtc.envs.state import put_state, state_of
+
+_LARGEST_SQUARE = 3e38  # that float32 holds
 
 
 class EnvError(RuntimeError):
@@ -36,9 +39,12 @@ class Episodes:
 class Stepper:
     observations: np.ndarray  # [N, features]: what the next actions answer
 
-    def __init__(self, source: EnvSource, count: int, worker: int = 0) -> None:
+    def __init__(
+        self, source: EnvSource, count: int, worker: int = 0, envs: VectorEnv | None = None
+    ) -> None:
+        """`envs` takes the place of the source's own batch."""
         self.name, self.count = source.name, count
-        self.envs = source.batch(count, worker)
+        self.envs = envs or source.batch(count, worker)
         self.observation_codec = ObservationCodec(describe(self.envs.single_observation_space))
         self.action_codec = ActionCodec(describe(self.envs.single_action_space))
         self.returns, self.lengths = np.zeros(count), np.zeros(count, np.int64)
@@ -56,7 +62,7 @@ class Stepper:
         raw, rewards, terminated, truncated, _ = self.envs.step(self.action_codec.decode(actions))
         self.clock += 1
         self.observations = reached = self._observed(raw)
-        self._check("reward", rewards)
+        self.check("reward", rewards)
         self.returns += rewards
         self.lengths += 1
         if limit is not None:
@@ -75,17 +81,25 @@ class Stepper:
         finished, self.finished = self.finished, Episodes()
         return finished
 
+    def get_state(self) -> Any:
+        return state_of(self.envs), self.observations, self.returns, self.lengths, self.clock
+
+    def set_state(self, state: Any) -> None:
+        """After a reset, go to where `get_state` was called."""
+        put_state(self.envs, state[0])
+        _, self.observations, self.returns, self.lengths, self.clock = state
+
     def close(self) -> None:
         self.envs.close()
 
     def _observed(self, raw: object) -> np.ndarray:
         observations = self.observation_codec.encode(raw)
-        self._check("observation", observations)
+        self.check("observation", observations)
         return observations
 
-    def _check(self, what: str, values: np.ndarray) -> None:
+    def check(self, what: str, values: np.ndarray) -> None:
         flat = values.ravel()
-        if math.isfinite(flat.dot(flat)):  # the cheapest call that reads every number
+        if flat.dot(flat) < _LARGEST_SQUARE:  # the cheapest call that reads every number
             return
         worst = np.unravel_index(np.argmax(np.abs(np.nan_to_num(flat, nan=np.inf))), values.shape)
         index = f"[{worst[1]}]" if values.ndim > 1 else ""

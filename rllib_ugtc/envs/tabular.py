@@ -65,8 +65,14 @@ class TabularBatch(VectorEnv):
     def render(self) -> Any:
         return tuple(self._picture(state) for state in self.state) if self.render_mode else None
 
+    def get_env_state(self) -> Any:
+        return self.state, self.steps, self.prev_done
+
+    def set_env_state(self, state: Any) -> None:
+        self.state, self.steps, self.prev_done = state
+
     def _restart(self, chosen: np.ndarray) -> None:
-        self.state[chosen] = self._draw(self._starts, np.count_nonzero(chosen))
+        self.state[chosen] = self._draw(self._starts, int(np.count_nonzero(chosen)))
         self.steps[chosen], self.prev_done = 0, self.prev_done & ~chosen
 
     def _draw(self, cumulative: np.ndarray, count: int) -> np.ndarray:
@@ -99,11 +105,18 @@ class TabularEnv(gym.Env):
         return self.batch.reset()[0][0], {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        self.batch.np_random = self.np_random  # which the caller may have replaced
         observations, rewards, terminated, _, _ = self.batch.step(np.array([action]))
         return observations[0], float(rewards[0]), bool(terminated[0]), False, {}
 
     def render(self) -> Any:
         return self.batch.render()[0] if self.render_mode else None
+
+    def get_env_state(self) -> Any:
+        return self.batch.get_env_state()
+
+    def set_env_state(self, state: Any) -> None:
+        self.batch.set_env_state(state)
 
 
 def _entry_point(player: type, build: Callable[..., MDP]) -> Callable[..., Any]:

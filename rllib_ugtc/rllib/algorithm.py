@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 import time
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
@@ -9,28 +10,22 @@ from pathlib import Path
 from typing import Any
 
 import ray
-import torch
 from ray.rllib.algorithms.algorithm import Algorithm
-from ray.rllib.callbacks.utils import make_callback
 from ray.rllib.core import DEFAULT_MODULE_ID
-from ray.rllib.core.learner.learner_group import LearnerGroup
-from ray.rllib.env.env_runner_group import EnvRunnerGroup
-from ray.rllib.utils import force_list
+from ray.rllib.utils import deep_update
 from ray.tune import PlacementGroupFactory
 
 from rllib_ugtc.agent import Agent
 from rllib_ugtc.core.diagnostics import Diagnostics
 from rllib_ugtc.core.kernels import torch_threads
 from rllib_ugtc.core.rollout import join
-from rllib_ugtc.envs.stepper import Stepper
 from rllib_ugtc.errors import InputError
-from rllib_ugtc.evaluation import Evaluator, Score
-from rllib_ugtc.rllib import instance, results
-from rllib_ugtc.rllib.checkpoints import Checkpointing, check_fit
+from rllib_ugtc.evaluation import Score
+from rllib_ugtc.rllib import checkpoints, instance, results
 from rllib_ugtc.rllib.config import UGTCConfig
-from rllib_ugtc.rllib.learners import RemoteLearners
-from rllib_ugtc.rllib.module import UGTCRLModule, module_spec
-from rllib_ugtc.rllib.sampling import RemoteSampling
+from rllib_ugtc.rllib.hooks import Hooks
+from rllib_ugtc.rllib.module import UGTCRLModule
+from rllib_ugtc.rllib.workers import Workers
 from rllib_ugtc.runs import checkpoint
 from rllib_ugtc.runs.checkpoint import Arrays, Checkpoint
 from rllib_ugtc.runs.folder import RunFolder
@@ -38,10 +33,10 @@ from rllib_ugtc.runs.progress import Progress
 from rllib_ugtc.runs.recorder import Recorder
 
 AUTO_EVALUATIONS = 10
-_EVIDENCE = "evidence."  # the part of the trainer's state that a loaded agent needs too
+_LOSSES = ("policy_loss", "vf_loss", "qf_loss")
 
 
-class UGTC(Checkpointing, Algorithm):
+class UGTC(checkpoints.Checkpointing, Algorithm):
     """Every method, as one RLlib Algorithm. Build it with `UGTCConfig(...).build_algo()`."""
 
     module: UGTCRLModule  # this process's view of the current weights, on the CPU
@@ -63,7 +58,7 @@ class UGTC(Checkpointing, Algorithm):
     def default_resource_request(cls, config: Any) -> PlacementGroupFactory:
         config = UGTCConfig().update_from_dict(config)
         config.validate()
-        if not (config.has_callbacks or config.callbacks_on_train_result):  # they may add keys
+        if not config.runs_users_code:  # which may add keys
             results.check_stop_criteria()
         own, actors = config.bundles()
         if ray.is_initialized():
@@ -72,15 +67,20 @@ class UGTC(Checkpointing, Algorithm):
 
     def setup(self, config: UGTCConfig) -> None:
         self._clock = time.monotonic()
-        self.settings, self.source = config.settings, config.env_source()
-        self.callbacks = [callbacks() for callbacks in force_list(config.callbacks_class)]
+        self.settings = config.settings
+        self._call = Hooks(config, algorithm=self)
+        self.callbacks = self._call.objects
         logging.getLogger("ray.rllib").setLevel(config.log_level)
         self.progress = Progress()
         self.recorder: Recorder | None = None
-        self._evaluator: Evaluator | None = None
-        self._whole = True  # false while an iteration is under way, and after one has failed
+        self.changes: dict[str, tuple[Any, Any]] = {}  # of settings, from the restored checkpoint's
+        self.episodes_restored = False
+        self._whole = True  # false during an update, and after one that was broken off
         with torch_threads(self.settings.num_threads):
-            self._start_workers(config)
+            self._workers = workers = Workers(config, self._exits)
+        self.env_runner_group, self.learner_group = workers.runners, workers.learners
+        self.module, self.source, self._remote = workers.module, workers.source, workers.remote
+        self._extended = config.runs_users_code
         if config.run_dir is not None:
             path = Path(config.run_dir).expanduser().absolute()
             folder = RunFolder(path, self.settings, resume=config.resume)
@@ -91,58 +91,15 @@ class UGTC(Checkpointing, Algorithm):
             self.recorder.begin(self.progress)
         self._call("on_algorithm_init", metrics_logger=self.metrics)
 
-    def _start_workers(self, config: UGTCConfig) -> None:
-        settings, workers = self.settings, config.for_workers()
-        if settings.num_gpus_per_learner and not (
-            settings.num_learners or torch.cuda.is_available()
-        ):
-            raise InputError(
-                f"num_gpus_per_learner={settings.num_gpus_per_learner:g}, but torch finds no GPU "
-                "here; set it to 0, or install a CUDA build of torch"
-            )
-        own, actors = config.bundles()
-        if actors:
-            # A mistake shows here at once, and as itself; from an actor it would do neither.
-            probe = Stepper(self.source, 1)
-            probe.close()
-            Agent(settings, probe.observation_codec.description, probe.action_codec.description)
-            lease = instance.Lease(own, actors)
-            self._exits.callback(lease.close)
-
-        self._remote: RemoteSampling | None = None
-        if settings.num_env_runners:
-            self._remote = RemoteSampling(self.source, workers, lease)
-            self._exits.callback(self._remote.stop)
-            self.env_runner_group = self._remote.group
-            spaces = probe.envs.single_observation_space, probe.envs.single_action_space
-        else:
-            with instance.no_config_upload():
-                self.env_runner_group = EnvRunnerGroup(env_creator=self.source, config=workers)
-            self._exits.callback(self.env_runner_group.stop)
-            spaces = self.env_runner_group.get_spaces()[DEFAULT_MODULE_ID]
-        spec = module_spec(settings, *spaces)
-        self.learner_group = (
-            RemoteLearners(workers, spec, lease)
-            if settings.num_learners
-            else LearnerGroup(config=workers, module_spec=spec)
-        )
-        self._exits.callback(self.learner_group.shutdown)
-        if self._remote:
-            self._remote.await_start()
-
-        # A learner on this process's CPU lends its own module, and nothing needs copying.
-        self._shared = not (settings.num_learners or settings.num_gpus_per_learner)
-        self.module = (
-            self.learner_group._learner.module[DEFAULT_MODULE_ID] if self._shared else spec.build()
-        )
-        if self.env_runner:
-            self.env_runner.module = self.module
-
     def step(self) -> dict[str, Any]:
         settings, progress = self.settings, self.progress
-        episodes_before, self._whole = progress.episodes, False
-        diagnostics, timers = self.training_step()
-        self._whole = True
+        self._check_whole()
+        episodes_before = progress.episodes
+        try:
+            diagnostics, timers = self.training_step()
+        except BaseException:
+            self._workers.set_envs({})  # they are past the last rollout that was learned from
+            raise
         score = self._evaluate() if self._evaluation_due() else None
         self._tick()
         spent = progress.env_steps >= settings.steps
@@ -165,33 +122,37 @@ class UGTC(Checkpointing, Algorithm):
     def training_step(self) -> tuple[Diagnostics, dict[str, float]]:
         """Sample one rollout on every runner, then learn from them all."""
         progress, start = self.progress, time.perf_counter()
-        if self._remote:
-            harvests = self._remote.collect(progress.iteration, self.module.get_state())
-        else:
-            harvests = [self.env_runner.collect(progress.iteration)]
+        harvests = self._workers.collect(progress.iteration)
         sampled = time.perf_counter()
 
         rollout = join([harvest.rollout for harvest in harvests])
-        lesson, *_ = self.learner_group.update(
-            batch=rollout,
-            timesteps={"num_env_steps_sampled_lifetime": progress.env_steps},
-            iteration=progress.iteration,
-            return_state=not self._shared,
-        )
-        if lesson.weights:
-            self.module.set_state(lesson.weights)
+        self._whole = bool(self.settings.num_learners)  # their group holds the last whole state
+        try:
+            diagnostics = self._workers.learn(rollout, progress)
+        except FloatingPointError:
+            self._whole = True  # the trainer has undone its update
+            raise
+        self._whole = False
+        for name in _LOSSES:  # a clipped gradient can leave the weights finite
+            if not math.isfinite(loss := diagnostics.scalars.get(name, 0.0)):
+                raise FloatingPointError(
+                    f"{name} is {loss} in iteration {progress.iteration + 1}, and nothing of that "
+                    "iteration was saved; lower lr, or set normalize_returns"
+                )
 
         for harvest in harvests:
             progress.add_episodes(harvest.episodes.returns, harvest.episodes.lengths)
+        if self._extended:
+            self.metrics.aggregate([harvest.metrics for harvest in harvests], key="env_runners")
         progress.iteration += 1
         progress.env_steps += len(rollout)
-        end = time.perf_counter()
+        self._whole, end = True, time.perf_counter()
         progress.train_seconds += end - start
         timers = {
             "env_runner_sampling_timer": sampled - start,
             "learner_update_timer": end - sampled,
         }
-        return lesson.diagnostics, timers
+        return diagnostics, timers
 
     def evaluate(self) -> dict[str, Any]:
         """Score the most likely actions on `evaluation_duration` episodes."""
@@ -211,80 +172,71 @@ class UGTC(Checkpointing, Algorithm):
             if self.recorder and self._whole:
                 self.recorder.save(self.progress)
 
-    def snapshot(self, *, replay: bool = True) -> Checkpoint:
-        training = dict(self.learner_group.get_state("learner/optimizer")["learner"]["optimizer"])
-        arrays = {"model": self.module.get_state(), "training": training}
-        if kept := [name for name in training if name.startswith(_EVIDENCE)]:
-            arrays["evidence"] = {name.removeprefix(_EVIDENCE): training.pop(name) for name in kept}
-        if replay and self.settings.replay:
-            group = self.learner_group
-            arrays["replay"] = (group._learner or group).get_replay()
-        agent = self.module.agent
+    def snapshot(self, *, brief: bool = False) -> Checkpoint:
+        """`brief` leaves out the replay and the envs."""
+        self._check_whole()
+        agent, workers = self.module.agent, self._workers
         return Checkpoint(
             self.settings,
             agent.observation_codec.description,
             agent.action_codec.description,
             asdict(self.progress),
-            arrays,
+            workers.get_state(brief=brief),
+            workers.connectors,
+            workers.extensions,
         )
 
     def restore_snapshot(self, saved: Checkpoint) -> None:
-        check_fit(saved, self.settings, self.module.get_state())
-        evidence = {_EVIDENCE + name: a for name, a in saved.arrays.get("evidence", {}).items()}
-        training, replay = saved.arrays["training"] | evidence, saved.arrays.get("replay", {})
-        self._set_state(saved.arrays["model"], optimizer=training, replay=replay)
+        checkpoints.check_users_code(saved, self._workers.connectors, self._workers.extensions)
+        checkpoints.check_fit(saved, self.settings, self.module.get_state())
+        groups = checkpoints.usable_groups(saved, self.settings)
+        self._workers.set_state(groups)
+        self.changes = checkpoints.changed_settings(saved.settings, self.settings)
+        self.episodes_restored = "envs" in groups
         self.progress = Progress(**copy.deepcopy(saved.progress))
         self._iteration, self._whole = self.progress.iteration, True
-        if self._remote:
-            self._remote.restart_episodes()
-        else:
-            self.env_runner.restart_episodes()
         if self.recorder:
             self.recorder.begin(self.progress)
         self._call("on_checkpoint_loaded")
 
     def agent(self) -> Agent:
         """A copy of the current policy, as `load_agent` would give it after a save."""
-        return Agent.of(self.snapshot(replay=False))
+        return Agent.of(self.snapshot(brief=True))
 
     def get_module(self, module_id: str = DEFAULT_MODULE_ID) -> UGTCRLModule | None:
         return self.module if module_id == DEFAULT_MODULE_ID else None
 
     def set_weights(self, weights: dict[str, Arrays]) -> None:
-        self._set_state(weights[DEFAULT_MODULE_ID])
+        self._workers.set_weights(weights[DEFAULT_MODULE_ID])
 
     def log_result(self, result: dict[str, Any]) -> None:
-        if self.config.callbacks_on_train_result or self.config.has_callbacks:
+        if self._extended:
+            deep_update(result, self.metrics.peek(), new_keys_allowed=True)
             self._call("on_train_result", metrics_logger=self.metrics, result=result)
-            result.update(self.metrics.compile())
+            deep_update(result, self.metrics.compile(), new_keys_allowed=True)
 
     def get_auto_filled_metrics(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         # Algorithm's own version deep-copies the whole config in every iteration.
         filled = super(Algorithm, self).get_auto_filled_metrics(*args, **kwargs)
         return filled | {"config": dict(self.settings)}
 
-    def _set_state(self, weights: Arrays, **more: Arrays) -> None:
-        self.learner_group.set_state(
-            {"learner": {"rl_module": {DEFAULT_MODULE_ID: weights}, **more}}
-        )
-        self.module.set_state(weights)
+    def _check_whole(self) -> None:
+        if not self._whole:
+            raise RuntimeError("an update was broken off half done; restore a checkpoint first")
 
     def _evaluation_due(self) -> bool:
-        interval, total = self.settings.evaluation_interval, self.settings.iterations
+        settings, progress = self.settings, self.progress
+        interval = settings.evaluation_interval
         if interval == "auto":
-            interval = -(-total // AUTO_EVALUATIONS) if self.recorder else None
-        done = self.progress.iteration
-        return bool(interval) and (done % interval == 0 or done == total)  # type: ignore[operator]
+            interval = -(-settings.iterations // AUTO_EVALUATIONS) if self.recorder else None
+        if not interval:
+            return False
+        return progress.iteration % interval == 0 or progress.ends_budget(settings)
 
     def _evaluate(self, *, fresh: bool = False) -> Score:
         self._call("on_evaluate_start", metrics_logger=self.metrics)
-        if self._evaluator is None:
-            self._evaluator = Evaluator(
-                self.source, self.settings, self.settings.evaluation_duration
-            )
-            self._exits.callback(self._evaluator.close)
         with torch_threads(self.settings.num_threads):
-            score = self._evaluator.score(self.module.model, fresh=fresh)
+            score = self._workers.evaluate(fresh=fresh)
         figures = results.evaluation(score)
         self._call("on_evaluate_end", metrics_logger=self.metrics, evaluation_metrics=figures)
         return score
@@ -292,10 +244,6 @@ class UGTC(Checkpointing, Algorithm):
     def _tick(self) -> None:
         before, self._clock = self._clock, time.monotonic()
         self.progress.wall_seconds += self._clock - before
-
-    def _call(self, hook: str, **arguments: Any) -> None:
-        functions = getattr(self.config, f"callbacks_{hook}")
-        make_callback(hook, self.callbacks, functions, kwargs={"algorithm": self, **arguments})
 
     def _setup_logdir(self) -> None:
         if self._storage:  # under Tune; otherwise Ray would leave a folder in ~/ray_results

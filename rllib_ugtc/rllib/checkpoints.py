@@ -1,5 +1,6 @@
 """An Algorithm's state as a checkpoint, through each of RLlib's and Tune's doors."""
 
+import logging
 import os
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ import pyarrow.fs
 from ray import cloudpickle
 from ray.tune import Checkpoint as TuneCheckpoint
 
+from rllib_ugtc.envs.source import check_brings_no_code
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.rllib.config import UGTCConfig
 from rllib_ugtc.runs import checkpoint
@@ -20,8 +22,10 @@ from rllib_ugtc.settings.schema import Settings
 
 _STRUCTURAL = (
     "method", "fcnet_hiddens", "fcnet_activation", "use_sde", "normalize_observations",
-    "normalize_returns", "value_intervals", "pool_size", "importance_weight",
+    "normalize_returns", "value_intervals", "pool_size", "importance_weight", "ensemble_size",
+    "ugtc_hiddens", "num_q_networks",
 )  # fmt: skip
+_SAME_EPISODES = ("env", "env_config", "seed", "num_envs_per_env_runner")
 
 Location: TypeAlias = str | os.PathLike[str] | TuneCheckpoint
 
@@ -81,9 +85,15 @@ class Checkpointing:
         """Rebuild from a checkpoint or a run folder, with `settings` changed. Runs no pickle."""
         with _local(path, filesystem) as local:
             saved = checkpoint.load(local)
+            if "env" not in settings:
+                check_brings_no_code(saved.settings.env, local)
         config = UGTCConfig(preset=False).update_from_dict(saved.settings.as_dict() | settings)
         algorithm = cls(config)  # type: ignore[call-arg]
-        algorithm.restore_snapshot(saved)
+        try:
+            algorithm.restore_snapshot(saved)
+        except BaseException:
+            algorithm.stop()  # type: ignore[attr-defined]
+            raise
         return algorithm
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
@@ -108,6 +118,33 @@ def check_fit(saved: Checkpoint, settings: Settings, model: checkpoint.Arrays) -
                 f"the checkpoint does not fit: {name} is {there.get(name)} there and "
                 f"{here.get(name)} here; use the env and the settings that it was trained with"
             )
+
+
+def check_users_code(saved: Checkpoint, connectors: list[str], extensions: list[str]) -> None:
+    """A policy means nothing behind other connectors. Training can go on without the rest."""
+    if saved.connectors != connectors:
+        there, here = (", ".join(names) or "none" for names in (saved.connectors, connectors))
+        raise InputError(
+            f"the checkpoint does not fit: its connectors are {there}, and here they are {here}; "
+            "no checkpoint holds code, so go on from Python, with the connectors in the config"
+        )
+    if missing := [name for name in saved.extensions if name not in extensions]:
+        logging.getLogger(__name__).warning(
+            "the checkpoint was trained with %s, and this run goes on without", ", ".join(missing)
+        )
+
+
+def changed_settings(before: Settings, now: Settings) -> dict[str, tuple[Any, Any]]:
+    old, new = before.as_dict(), now.as_dict()
+    return {name: (old.get(name), new[name]) for name in new if old.get(name) != new[name]}
+
+
+def usable_groups(saved: Checkpoint, settings: Settings) -> dict[str, checkpoint.Arrays]:
+    """The saved episodes go on only in the same envs."""
+    other = saved.settings.total_envs != settings.total_envs or any(
+        name in _SAME_EPISODES for name in changed_settings(saved.settings, settings)
+    )
+    return {name: group for name, group in saved.arrays.items() if not (other and name == "envs")}
 
 
 @contextmanager

@@ -9,32 +9,28 @@ from functools import cache
 from typing import Any, Self
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
-from ray.rllib.callbacks.callbacks import RLlibCallback
-from ray.rllib.utils import force_list
+from ray.rllib.policy.policy import PolicySpec
 from ray.tune.registry import ENV_CREATOR, _global_registry
 
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.errors import InputError
+from rllib_ugtc.rllib.hooks import HOOKS, RUNNER_HOOKS, hooks_set
 from rllib_ugtc.rllib.learner import UGTCLearner
+from rllib_ugtc.rllib.pipelines import CONNECTORS
 from rllib_ugtc.rllib.runner import ColumnarEnvRunner
 from rllib_ugtc.settings.resolve import ELSEWHERE, check_name, resolve
 from rllib_ugtc.settings.schema import Settings
 
 _SETTINGS = Settings.model_fields
-_HOOKS = (
-    "on_algorithm_init",
-    "on_train_result",
-    "on_evaluate_start",
-    "on_evaluate_end",
-    "on_checkpoint_loaded",
-)
 # What may differ from a new config besides the settings. A change to anything else is refused.
 _OPTIONS = (
     "preset",
     "run_dir",
     "resume",
     "callbacks_class",
-    *(f"callbacks_{hook}" for hook in _HOOKS),
+    *(f"callbacks_{hook}" for hook in HOOKS),
+    *CONNECTORS,
+    "episode_lookback_horizon",
     "custom_resources_per_env_runner",
     "custom_resources_per_learner",
     "local_gpu_idx",
@@ -77,7 +73,7 @@ class UGTCConfig(AlgorithmConfig):
         super().__init__(algo_class=UGTC)
         for name in _SETTINGS:
             self.__dict__.pop(name, None)
-        self.log_sys_usage = False
+        self.log_sys_usage, self.shuffle_batch_per_epoch = False, True
         self.preset = preset
         self.run_dir: str | os.PathLike[str] | None = None
         self.resume = False  # whether to go on from the newest checkpoint in `run_dir`
@@ -109,6 +105,8 @@ class UGTCConfig(AlgorithmConfig):
     def update_from_dict(self, config_dict: Mapping[str, Any]) -> Self:
         for key, value in config_dict.items():
             name = self._translate_special_keys(key, warn_deprecated=False)
+            if f"_{name}" in CONNECTORS:
+                name = f"_{name}"
             if name == "model_config":
                 self.rl_module(model_config=value)
                 continue
@@ -133,6 +131,8 @@ class UGTCConfig(AlgorithmConfig):
     def __getattr__(self, name: str) -> Any:
         if name not in _SETTINGS or "given" not in vars(self):
             raise AttributeError(f"UGTCConfig has no attribute {name!r}")
+        if name == "env_config":  # kept, as scripts change it in place
+            return self.given.setdefault(name, {})
         return self.given[name] if name in self.given else getattr(self.settings, name)
 
     @property
@@ -152,23 +152,25 @@ class UGTCConfig(AlgorithmConfig):
             if name in ELSEWHERE or name not in _pristine():
                 check_name(name)
             raise InputError(f"RLlib's {name.strip('_')} is not supported; leave it unset")
-        for callbacks in force_list(self.callbacks_class):
-            for hook, stock in vars(RLlibCallback).items():
-                overridden = getattr(callbacks, hook, stock) is not stock
-                if hook.startswith("on_") and hook not in _HOOKS and overridden:
-                    raise InputError(f"the callback {hook} is not supported; use one of {_HOOKS}")
+        for hook in hooks_set(self):
+            if hook not in HOOKS:
+                raise InputError(f"the callback {hook} is not supported; use one of {HOOKS}")
+        if self.resume and self.run_dir is None:
+            raise InputError("resume=True has no folder to go on from; set run_dir")
 
     def env_source(self) -> EnvSource:
         settings, env = self.settings, self.env
         if not isinstance(env, str):
-            return EnvSource(settings.env, env, settings.env_config)
-        if _global_registry.contains(ENV_CREATOR, env):
-            return EnvSource(env, _global_registry.get(ENV_CREATOR, env), settings.env_config)
-        return EnvSource.find(env, settings.env_config)
+            source = EnvSource(settings.env, env, settings.env_config)
+        elif _global_registry.contains(ENV_CREATOR, env):
+            source = EnvSource(env, _global_registry.get(ENV_CREATOR, env), settings.env_config)
+        else:
+            source = EnvSource.find(env, settings.env_config)
+        return dataclasses.replace(source, num_workers=settings.num_env_runners)
 
     @property
-    def has_callbacks(self) -> bool:
-        return self.callbacks_class is not RLlibCallback
+    def runs_users_code(self) -> bool:
+        return bool(hooks_set(self)) or any(vars(self)[name] for name in CONNECTORS)
 
     def bundles(self) -> tuple[dict[str, float], list[dict[str, float]]]:
         """The resources of the main process, and of each remote runner and learner."""
@@ -185,6 +187,12 @@ class UGTCConfig(AlgorithmConfig):
         """A stock config, as RLlib's runner and learner groups need, that carries the settings."""
         settings, config = self.settings, AlgorithmConfig()
         options = {name: vars(self)[name] for name in _OPTIONS}
+        # Apart, or RLlib's Learner would build a pipeline that is never called.
+        config.connectors = {name: options.pop(name) for name in CONNECTORS}
+        config.hooks = hooks_set(self)
+        config.needs_episodes = any(config.connectors.values()) or any(
+            hook in RUNNER_HOOKS for hook in config.hooks
+        )
         vars(config).update(dict(settings), **options, settings=settings)
         # Given a seed, RLlib would reseed the user's torch and switch it to its slow kernels.
         config.seed = None
@@ -200,7 +208,16 @@ class UGTCConfig(AlgorithmConfig):
             for name, value in vars(self).items()
             if name not in skipped and not name.startswith("__")
             if name not in new or value != new[name]
-        } | ({} if list(self.policies) == list(new["policies"]) else {"policies": self.policies})
+        } | (
+            {} if _specs(self.policies) == _specs(new["policies"]) else {"policies": self.policies}
+        )
+
+
+def _specs(policies: Any) -> Any:
+    """RLlib keeps each either as a PolicySpec or as its state."""
+    if not isinstance(policies, dict):
+        return policies
+    return {k: v.get_state() if isinstance(v, PolicySpec) else v for k, v in policies.items()}
 
 
 @cache

@@ -20,7 +20,7 @@ from rllib_ugtc.settings.schema import Settings
 def evaluation(score: Score) -> dict[str, Any]:
     figures = episode_figures(score.returns.tolist(), score.lengths.tolist())
     extra = {"episode_return_std": float(score.returns.std()), "num_episodes": len(score.returns)}
-    return {"env_runners": figures | extra}
+    return {"env_runners": score.custom | figures | extra}
 
 
 def training(
@@ -66,7 +66,8 @@ def check_stop_criteria() -> None:
         frame = frame.f_back
     if frame is None:
         return
-    diagnostics, score = Diagnostics(dict.fromkeys(COLUMNS, 0.0), None), Score(*np.zeros((2, 1)))
+    diagnostics = Diagnostics(dict.fromkeys(COLUMNS, 0.0), None)
+    score = Score(np.zeros(1), np.zeros(1))
     example = training(
         Settings(), Progress(), diagnostics, score, timers={}, episodes=0, restarts=0, done=False
     )

@@ -1,6 +1,6 @@
 """The EnvRunner: whole rollouts in columns, where RLlib's own builds episodes step by step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ray.rllib.core import COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
@@ -13,7 +13,9 @@ from rllib_ugtc.core.rollout import Rollout
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.envs.stepper import Episodes, Stepper
 from rllib_ugtc.rllib.connector import AdvantageConnector
+from rllib_ugtc.rllib.episodes import EpisodeBatch
 from rllib_ugtc.rllib.module import module_spec
+from rllib_ugtc.rllib.pipelines import Pipelines
 from rllib_ugtc.runs.checkpoint import Arrays
 from rllib_ugtc.settings.schema import Settings
 
@@ -22,20 +24,40 @@ from rllib_ugtc.settings.schema import Settings
 class Harvest:
     rollout: Rollout
     episodes: Episodes
+    metrics: dict[str, Any]  # what users' callbacks and connectors logged
 
 
 class ColumnarEnvRunner(EnvRunner):
+    env: Any
+    pipelines: Pipelines | None  # on the slower path
+
     def __init__(self, *, config: Any, env_creator: EnvSource, **kwargs: Any) -> None:
         super().__init__(config=config, **kwargs)
         self.settings: Settings = config.settings
         # The local runner and the first remote one share their streams, and so their results.
         self.index = max(self.worker_index - 1, 0)
-        stepper = Stepper(env_creator, self.settings.num_envs_per_env_runner, self.worker_index)
-        self.env = stepper.envs
-        self.collector = Collector(stepper, self.settings, self.index)
+        self.source, self.env = env_creator, None
+        self.make_env()
         self.module = module_spec(self.settings, *self.get_spaces()[DEFAULT_MODULE_ID]).build()
         self.connector = AdvantageConnector()
         self.iteration = 0
+
+    def make_env(self) -> None:
+        """Build the envs. Called again, it replaces them by ones with `self.config.env_config`."""
+        source, count = self.source, self.settings.num_envs_per_env_runner
+        states = {}
+        if self.env is not None:
+            source = replace(source, config=dict(self.config.env_config))
+            states = self.pipelines.states() if self.pipelines else {}
+            self.stop()
+        batch = EpisodeBatch(source, count, self) if self.config.needs_episodes else None
+        stepper = Stepper(source, count, self.worker_index, batch)
+        self.env = batch.shown if batch else stepper.envs
+        self.pipelines = batch.pipelines if batch else None
+        if self.pipelines:
+            self.pipelines.take(states)
+        revised = batch.revised_rewards if batch else None
+        self.collector = Collector(stepper, self.settings, self.index, revised)
 
     def collect(self, iteration: int, weights: Arrays | None = None) -> Harvest:
         """One rollout. The weights come with the call, so a runner can never hold stale ones."""
@@ -43,7 +65,9 @@ class ColumnarEnvRunner(EnvRunner):
         if weights is not None:
             self.module.set_state(weights)
         with torch_threads(self.settings.num_threads):
-            return Harvest(self.sample(), self.collector.stepper.take_finished())
+            rollout = self.sample()
+        metrics = self.metrics.reduce() if self.pipelines else {}
+        return Harvest(rollout, self.collector.stepper.take_finished(), metrics)
 
     def sample(self, **_: Any) -> Rollout:
         rollout = self.collector.collect(self.module.model, self.iteration)
@@ -55,7 +79,16 @@ class ColumnarEnvRunner(EnvRunner):
         return self.connector(rl_module=self.module, batch=rollout, episodes=[], shared_data=shared)
 
     def restart_episodes(self) -> None:
-        self.collector.started = False
+        self.set_envs({})
+
+    def get_envs(self) -> Arrays:
+        """This runner's part of a checkpoint's group `envs`."""
+        return {f"{self.index}.{name}": array for name, array in self.collector.get_state().items()}
+
+    def set_envs(self, group: Arrays) -> None:
+        prefix = f"{self.index}."
+        own = [name for name in group if name.startswith(prefix)]
+        self.collector.set_state({name.removeprefix(prefix): group[name] for name in own})
 
     def get_state(self, *_: Any, **__: Any) -> dict[str, Any]:
         return {COMPONENT_RL_MODULE: {DEFAULT_MODULE_ID: self.module.get_state()}}
@@ -64,12 +97,11 @@ class ColumnarEnvRunner(EnvRunner):
         self.module.set_state(state[COMPONENT_RL_MODULE][DEFAULT_MODULE_ID])
 
     def get_spaces(self) -> dict[str, Any]:
-        return {
-            DEFAULT_MODULE_ID: (self.env.single_observation_space, self.env.single_action_space)
-        }
+        envs = self.collector.stepper.envs
+        return {DEFAULT_MODULE_ID: (envs.single_observation_space, envs.single_action_space)}
 
     def assert_healthy(self) -> None:
         assert self.env is not None
 
     def stop(self) -> None:
-        self.env.close()
+        self.collector.stepper.close()

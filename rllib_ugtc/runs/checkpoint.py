@@ -5,11 +5,12 @@ import logging
 import os
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
@@ -32,6 +33,10 @@ class Checkpoint:
     action_space: dict[str, Any]
     progress: dict[str, Any]  # counters and the like, as plain JSON
     arrays: dict[str, Arrays]  # by group; "model" is all that acting needs
+    # The user's code is never saved, only named: the connectors between the env and the policy,
+    # and then the learner connectors and the callbacks' hooks.
+    connectors: list[str] = field(default_factory=list)
+    extensions: list[str] = field(default_factory=list)
 
 
 class DamagedError(InputError):
@@ -54,6 +59,8 @@ def save(saved: Checkpoint, file: Path) -> None:
             "observation_space": saved.observation_space,
             "action_space": saved.action_space,
             "progress": saved.progress,
+            "connectors": saved.connectors,
+            "extensions": saved.extensions,
             "checksums": {group: _checksum(arrays) for group, arrays in saved.arrays.items()},
         }
     )
@@ -67,7 +74,7 @@ def save(saved: Checkpoint, file: Path) -> None:
         try:
             save_file(flat, draft, header)
         except SafetensorError as error:
-            raise OSError(f"cannot write {file}: {error}") from None
+            raise OSError(str(error)) from None
 
 
 def load(
@@ -116,7 +123,11 @@ def _read(path: Path, groups: Sequence[str] | None) -> Checkpoint:
             f"{path} has format version {version}, and this release reads up to "
             f"{FORMAT_VERSION}; upgrade rllib-ugtc"
         )
-    settings = Settings(**parse_yaml(content.pop("settings"), str(path)))
+    given = parse_yaml(content.pop("settings"), str(path))
+    try:
+        settings = Settings(**given)
+    except ValidationError as error:
+        raise InputError(f"{path} holds settings that this release refuses: {error}") from None
     return Checkpoint(settings, arrays=arrays, **content)
 
 

@@ -20,11 +20,13 @@ from rllib_ugtc.settings.schema import Settings
 CONFIG = "config.yaml"
 SUMMARY = "summary.json"
 
+_LOCK = ".lock"
+_BEFORE_CONFIG = {_LOCK, f".{CONFIG}.partial"}  # all that a run killed in its first moment leaves
 _LIBRARIES = ("rllib-ugtc", "ray", "torch", "gymnasium", "numpy", "pybullet")
 
 
 def check_unused(path: Path) -> None:
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    if path.exists() and (not path.is_dir() or {f.name for f in path.iterdir()} - _BEFORE_CONFIG):
         mend = f"continue it with `ugtc resume {path}`, or " if (path / CONFIG).exists() else ""
         raise InputError(f"{path} already exists and is not empty; {mend}choose another folder")
 
@@ -39,7 +41,7 @@ class RunFolder:
                 check_unused(path)
             path.mkdir(parents=True, exist_ok=True)
             # The system drops this lock when the process ends, however it ends.
-            self._lock = os.open(path / ".lock", os.O_CREAT | os.O_RDWR, 0o666)
+            self._lock = os.open(path / _LOCK, os.O_CREAT | os.O_RDWR, 0o666)
         except OSError as error:
             raise InputError(f"cannot write to {path}: {error.strerror}") from None
         try:
@@ -52,6 +54,9 @@ class RunFolder:
         """Start recording at `env_steps`, forgetting whatever lies beyond."""
         write_text(self.path / CONFIG, to_yaml(self.settings.as_dict()))
         (self.path / SUMMARY).unlink(missing_ok=True)
+        for draft in self.path.glob("checkpoints/.*"):  # of a save that was killed
+            if draft.name.startswith(".tmp") or draft.suffix == ".partial":
+                draft.unlink()
         for file in checkpoint.series(self.path):
             if file.name > checkpoint.name_at(env_steps):
                 file.unlink()
@@ -67,6 +72,13 @@ class RunFolder:
 
     def save_best(self, saved: Checkpoint) -> None:
         checkpoint.save(saved, self.path / "checkpoints" / checkpoint.BEST)
+
+    def best_return(self) -> float | None:
+        """The score of the best checkpoint, which may be newer than any other."""
+        try:
+            return checkpoint.load(self.path, best=True, groups=["model"]).progress["best_return"]
+        except InputError:
+            return None
 
     def conclude(self, figures: dict[str, Any]) -> dict[str, Any]:
         """Draw the curve, then write the summary, whose presence says that the run is over."""

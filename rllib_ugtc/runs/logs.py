@@ -6,14 +6,16 @@ import math
 import struct
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import HistogramProto
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from rllib_ugtc.runs.files import replacing, write_text
+from rllib_ugtc.runs.files import replacing, write_text, writing
 
 TABLE = "metrics.csv"
 EVENTS = "events.out.tfevents.0.ugtc"
@@ -59,8 +61,8 @@ class Logs:
     """Appends to both files, after dropping what they hold beyond `env_steps`."""
 
     def __init__(self, run: Path, env_steps: int) -> None:
-        text = io.StringIO()
-        table = csv.DictWriter(text, COLUMNS, lineterminator="\n")
+        self.run, text = run, io.StringIO()
+        table = csv.DictWriter(text, COLUMNS, extrasaction="ignore", lineterminator="\n")
         table.writeheader()
         table.writerows(r for r in _whole_rows(run / TABLE) if int(r["env_steps"]) <= env_steps)
         write_text(run / TABLE, text.getvalue())
@@ -77,8 +79,9 @@ class Logs:
         present = {name: row[name] for name in COLUMNS if not math.isnan(row.get(name, math.nan))}
         cells = {name: f"{value:.7g}" for name, value in present.items()}
         cells["env_steps"] = str(row["env_steps"])
-        self._table.write(",".join(cells.get(name, "") for name in COLUMNS) + "\n")
-        self._table.flush()
+        with writing(self.run / TABLE):
+            self._table.write(",".join(cells.get(name, "") for name in COLUMNS) + "\n")
+            self._table.flush()
 
         event = Event(wall_time=time.time(), step=row["env_steps"])
         for name, value in present.items():
@@ -95,18 +98,21 @@ class Logs:
         self._emit(event)
 
     def close(self) -> None:
-        self._table.close()
-        self._events.close()
+        for log in (self._table, self._events):
+            with suppress(OSError):  # all is flushed as it is written, and any failure told then
+                log.close()
 
     def _emit(self, event: Event) -> None:
-        self._events.write(event.SerializeToString())
-        self._events.flush()
+        with writing(self.run / EVENTS):
+            self._events.write(event.SerializeToString())
+            self._events.flush()
 
 
 def _whole_rows(path: Path) -> list[dict[str, str]]:
-    """A killed run may leave part of a line at the end."""
-    text = path.read_text(encoding="utf-8") if path.exists() else ""
-    return list(csv.DictReader(text.split("\n")[:-1]))
+    """A killed run may leave part of a line at the end, and a power cut anything."""
+    text = path.read_text("utf-8-sig", errors="replace") if path.exists() else ""
+    lines = [line for line in text.split("\n")[:-1] if line.isprintable()]
+    return [row for row in csv.DictReader(lines) if row.get("env_steps", "").isdecimal()]
 
 
 def _whole_records(path: Path) -> Iterator[tuple[int, bytes]]:
@@ -114,7 +120,11 @@ def _whole_records(path: Path) -> Iterator[tuple[int, bytes]]:
     data, start = path.read_bytes() if path.exists() else b"", 0
     while start + 12 <= len(data):
         end = start + 16 + struct.unpack_from("<Q", data, start)[0]
-        if end > len(data):
+        if not start + 16 < end <= len(data):
             return
-        yield Event.FromString(data[start + 12 : end - 4]).step, data[start:end]
+        try:
+            event = Event.FromString(data[start + 12 : end - 4])
+        except DecodeError:
+            return
+        yield event.step, data[start:end]
         start = end

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
+from rllib_ugtc.settings.schema import Settings
+
 WINDOW = 100
 
 
@@ -16,6 +18,10 @@ class Progress:
     best_return: float | None = None
     returns: list[float] = field(default_factory=list)  # of the last WINDOW episodes
     lengths: list[int] = field(default_factory=list)
+
+    def ends_budget(self, settings: Settings) -> bool:
+        """Whether the latest rollout is the one that reached `steps`."""
+        return 0 <= self.env_steps - settings.steps < settings.rollout_steps
 
     def add_episodes(self, returns: list[float], lengths: list[int]) -> None:
         self.episodes += len(returns)

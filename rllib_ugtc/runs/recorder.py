@@ -17,15 +17,17 @@ class Recorder:
     def __init__(self, folder: RunFolder, snapshot: Callable[..., Checkpoint]) -> None:
         self.folder, self.snapshot = folder, snapshot
         self.row_interval = -(-folder.settings.iterations // MAX_ROWS)
-        self.summary: dict[str, Any] | None = None
 
     def begin(self, progress: Progress) -> None:
         self.folder.begin(progress.env_steps)
+        self.summary: dict[str, Any] | None = None
+        if (best := self.folder.best_return()) is not None:
+            progress.best_return = best
         self.saved_steps, self.saved_time = progress.env_steps, time.monotonic()
 
     def record(self, progress: Progress, diagnostics: Diagnostics, score: Score | None) -> None:
         settings = self.folder.settings
-        last = progress.iteration == settings.iterations
+        last = progress.ends_budget(settings)
         if score or last or progress.iteration % self.row_interval == 0:
             row = {
                 **vars(progress),
@@ -37,7 +39,7 @@ class Recorder:
             self.folder.logs.write(row, diagnostics.gate_histogram)
         if score and (progress.best_return is None or score.returns.mean() >= progress.best_return):
             progress.best_return = float(score.returns.mean())
-            self.folder.save_best(self.snapshot(replay=False))
+            self.folder.save_best(self.snapshot(brief=True))
         if time.monotonic() - self.saved_time >= settings.checkpoint_seconds:
             self.save(progress)
 

@@ -29,6 +29,7 @@ ELSEWHERE = {
     "conv_filters": "image policies are not supported",
     "policies": "multi-agent training is not supported",
     "policy_mapping_fn": "multi-agent training is not supported",
+    "enable_connectors": "connectors are always enabled",
     "num_gpus": "set num_gpus_per_learner",
     "replay_buffer_config": "set replay_capacity",
     "buffer_size": "set replay_capacity",

@@ -1,0 +1,187 @@
+"""An Algorithm's runners and learners, each in this process or remote, and their state."""
+
+from contextlib import ExitStack, closing, suppress
+from typing import Any
+
+import ray
+import torch
+from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.core.learner.learner_group import LearnerGroup
+from ray.rllib.env.env_runner_group import EnvRunnerGroup
+
+from rllib_ugtc.agent import Agent
+from rllib_ugtc.core.diagnostics import Diagnostics
+from rllib_ugtc.core.rollout import Rollout
+from rllib_ugtc.envs.spaces import describe
+from rllib_ugtc.envs.watchdog import Watchdog
+from rllib_ugtc.errors import InputError
+from rllib_ugtc.evaluation import Evaluator, Score
+from rllib_ugtc.rllib import instance
+from rllib_ugtc.rllib.config import UGTCConfig
+from rllib_ugtc.rllib.episodes import EpisodeBatch, EpisodeEvaluator, stand_in
+from rllib_ugtc.rllib.learners import RemoteLearners
+from rllib_ugtc.rllib.module import UGTCRLModule, module_spec
+from rllib_ugtc.rllib.runner import Harvest
+from rllib_ugtc.rllib.sampling import RemoteSampling
+from rllib_ugtc.runs.checkpoint import Arrays
+from rllib_ugtc.runs.progress import Progress
+
+_EVIDENCE = "evidence."  # the part of the trainer's state that a loaded agent needs too
+
+
+class Workers:
+    """All that this starts, it leaves to `exits` to stop."""
+
+    module: UGTCRLModule  # this process's view of the current weights, on the CPU
+
+    def __init__(self, config: UGTCConfig, exits: ExitStack) -> None:
+        self.config, self.source, self._exits = config.for_workers(), config.env_source(), exits
+        self.settings = settings = config.settings
+        if settings.num_gpus_per_learner and not (
+            settings.num_learners or torch.cuda.is_available()
+        ):
+            raise InputError(
+                f"num_gpus_per_learner={settings.num_gpus_per_learner:g}, but torch finds no GPU "
+                "here; set it to 0, or install a CUDA build of torch"
+            )
+        own, actors = config.bundles()
+        if actors:
+            envs = self._probe()
+            lease = exits.enter_context(closing(instance.Lease(own, actors)))
+
+        self.remote: RemoteSampling | None = None
+        self.local: Any = None  # the runner in this process, unless they are remote
+        if settings.num_env_runners:
+            self.remote = RemoteSampling(self.source, self.config, lease)
+            exits.callback(self.remote.stop)
+            self.runners = self.remote.group
+        else:
+            with instance.no_config_upload():
+                self.runners = EnvRunnerGroup(env_creator=self.source, config=self.config)
+            exits.callback(self.runners.stop)
+            self.local = self.runners.local_env_runner
+            envs = self.local.collector.stepper.envs
+        self.connectors: list[str] = []  # between the env and the policy
+        self.extensions: list[str] = list(self.config.hooks)  # the rest of the user's code
+        if isinstance(envs, EpisodeBatch):
+            pipelines = envs.pipelines
+            self.connectors = [type(c).__name__ for c in pipelines.inward + pipelines.outward]
+            self.extensions += [type(c).__name__ for c in pipelines.learning]
+
+        spec = module_spec(settings, envs.single_observation_space, envs.single_action_space)
+        self.learners = (
+            RemoteLearners(self.config, spec, lease)
+            if settings.num_learners
+            else LearnerGroup(config=self.config, module_spec=spec)
+        )
+        exits.callback(self.learners.shutdown)
+        if self.remote:
+            self.remote.await_start()
+
+        # A learner on this process's CPU lends its own module, and nothing needs copying.
+        self._shared = not (settings.num_learners or settings.num_gpus_per_learner)
+        self.module = (
+            self.learners._learner.module[DEFAULT_MODULE_ID] if self._shared else spec.build()
+        )
+        if self.local:
+            self.local.module = self.module
+        self._watchdog = exits.enter_context(closing(Watchdog(settings.sample_timeout_s)))
+        self._evaluator: Evaluator | None = None
+        self._unsent: Arrays | None = {}  # where remote envs are to go on from, if not from here
+
+    def collect(self, iteration: int) -> list[Harvest]:
+        if self.remote is None:
+            with self._watchdog.watching(self.local.collector.stepper):
+                return [self.local.collect(iteration)]
+        if self._unsent is not None:
+            self.remote.restart_episodes()
+            for actor in self.remote.actors.values() if self._unsent else ():
+                actor.set_envs.remote(self._unsent)
+            self._unsent = None
+        return self.remote.collect(iteration, self.module.get_state())
+
+    def learn(self, rollout: Rollout, progress: Progress) -> Diagnostics:
+        lesson, *_ = self.learners.update(
+            batch=rollout,
+            timesteps={"num_env_steps_sampled_lifetime": progress.env_steps},
+            iteration=progress.iteration,
+            return_state=not self._shared,
+        )
+        if lesson.weights:
+            self.module.set_state(lesson.weights)
+        return lesson.diagnostics
+
+    def evaluate(self, *, fresh: bool) -> Score:
+        if self._evaluator is None:
+            self._evaluator = (
+                EpisodeEvaluator(self.source, self.config, self.module, self.local)
+                if self.config.needs_episodes
+                else Evaluator(self.source, self.settings, self.settings.evaluation_duration)
+            )
+            self._exits.callback(self._evaluator.close)
+        with self._watchdog.watching(self._evaluator.stepper):
+            return self._evaluator.score(self.module.model, fresh=fresh)
+
+    def get_state(self, *, brief: bool) -> dict[str, Arrays]:
+        """A checkpoint's groups. `brief` leaves out the replay and the envs."""
+        training = dict(self.learners.get_state("learner/optimizer")["learner"]["optimizer"])
+        kept = [name for name in training if name.startswith(_EVIDENCE)]
+        groups = {
+            "model": self.module.get_state(),
+            "evidence": {name.removeprefix(_EVIDENCE): training.pop(name) for name in kept},
+            "training": training,
+        }
+        if self.local and self.local.pipelines:
+            groups["connectors"] = self.local.pipelines.get_state()
+        if not brief:
+            groups["envs"] = self._get_envs()
+            if self.settings.replay:
+                groups["replay"] = (self.learners._learner or self.learners).get_replay()
+        return {name: arrays for name, arrays in groups.items() if arrays}
+
+    def set_state(self, groups: dict[str, Arrays]) -> None:
+        evidence = {_EVIDENCE + name: a for name, a in groups.get("evidence", {}).items()}
+        training, replay = groups["training"] | evidence, groups.get("replay", {})
+        self.set_weights(groups["model"], optimizer=training, replay=replay)
+        if self.local and self.local.pipelines:
+            self.local.pipelines.set_state(groups.get("connectors", {}))
+        self.set_envs(groups.get("envs", {}))
+
+    def set_weights(self, weights: Arrays, **more: Arrays) -> None:
+        self.learners.set_state({"learner": {"rl_module": {DEFAULT_MODULE_ID: weights}, **more}})
+        self.module.set_state(weights)
+
+    def set_envs(self, state: Arrays) -> None:
+        """A runner that has no part in `state` starts new episodes."""
+        if self.local:
+            self.local.set_envs(state)
+        else:
+            self._unsent = state
+
+    def _get_envs(self) -> Arrays:
+        if self.remote is None:
+            return self.local.get_envs()
+        if self._unsent is not None:
+            return self._unsent
+        state: Arrays = {}
+        if not self.settings.overlap_sampling:  # or they would be a rollout ahead
+            calls = [actor.get_envs.remote() for actor in self.remote.actors.values()]
+            timeout = self.settings.sample_timeout_s
+            for call in ray.wait(calls, num_returns=len(calls), timeout=timeout)[0]:
+                with suppress(*instance.LOST):
+                    state |= instance.fetch(call)
+        return state
+
+    def _probe(self) -> Any:
+        """One env, closed again. A mistake shows here at once, and as itself; from an actor it
+        would do neither."""
+        if self.config.needs_episodes:
+            unseen = {"callbacks_class": RLlibCallback, "callbacks_on_environment_created": None}
+            envs: Any = EpisodeBatch(self.source, 1, stand_in(self.config, **unseen))
+        else:
+            envs = self.source.batch(1)
+        envs.close()
+        spaces = envs.single_observation_space, envs.single_action_space
+        Agent(self.settings, *map(describe, spaces))
+        return envs
