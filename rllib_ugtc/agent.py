@@ -123,7 +123,7 @@ class Agent:
         load_arrays(evidence, self.evidence)
         if not evidence.suffices():
             raise InputError("this run is too short for value intervals; train it for longer")
-        return Beliefs(self.model, evidence)
+        return Beliefs(self.model, evidence, settings.pseudo_population)
 
     @classmethod
     def of(cls, saved: checkpoint.Checkpoint, *, without_connectors: bool = False) -> "Agent":

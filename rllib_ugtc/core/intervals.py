@@ -23,7 +23,7 @@ MIN_BLOCKS = 3
 GROUPS = 4
 # The pool has learned from the same returns, so a small measured error proves little: the doubt
 # about its mean is never put below this share of its variance.
-LEAST_DOUBT = 0.25
+LEAST_DOUBT = 0.1
 # A cell's own scatter is too noisy to stand alone: that of all cells counts as this many blocks.
 POOLED_BLOCKS = 20
 
@@ -47,6 +47,7 @@ class Errors(NamedTuple):
     noise: Tensor  # the variance of that mean
     drift: Tensor  # what to add for the policy's change
     drift_variance: Tensor
+    redundancy: Tensor  # how many successive visits are worth one independent return
 
 
 def measure_errors(visits: Tensor, totals: Tensor, squares: Tensor, times: Tensor) -> Errors:
@@ -68,7 +69,10 @@ def measure_errors(visits: Tensor, totals: Tensor, squares: Tensor, times: Tenso
     freedom = ((visits > 0).sum(0) - 2).clamp_min(0)
     own = scatter / count * (freedom + 2) / freedom.clamp_min(1)
     shape = (squares.sum(0) + (squares.sum(0) / count).mean()) / (count + 1) + 1e-30
-    pooled = shape * (freedom * own / shape).sum() / freedom.sum() if freedom.any() else shape
+    ratio = (freedom * own / shape).sum() / freedom.sum() if freedom.any() else shape.new_ones(())
+    pooled = shape * ratio
+    whole = totals.sum(1) - visits.sum(1) * totals.sum() / count.sum()
+    redundancy = whole.var() * len(whole) / (squares.sum() + 1e-30)
     per_visit = (freedom * own + POOLED_BLOCKS * pooled) / (freedom + POOLED_BLOCKS) + 1e-30
 
     slope_noise = per_visit / leverage
@@ -76,7 +80,7 @@ def measure_errors(visits: Tensor, totals: Tensor, squares: Tensor, times: Tenso
     steepness = _excess_variance(slope * spanning, slope_noise, torch.ones_like(slope), 0)
     trust = steepness / (steepness + slope_noise)
     drift = -age * trust * slope
-    return Errors(mean, per_visit / count, drift, age.square() * trust * slope_noise)
+    return Errors(mean, per_visit / count, drift, age.square() * trust * slope_noise, redundancy)
 
 
 def _excess_variance(measured: Tensor, noise: Tensor, shape: Tensor, lean: float) -> Tensor:
@@ -103,7 +107,7 @@ def _inflation(errors: Tensor, noise: Tensor, spread: Tensor, visits: Tensor) ->
 class Beliefs:
     """Means and standard deviations of values, for evidence that no longer changes."""
 
-    def __init__(self, model: Policy, evidence: Evidence) -> None:
+    def __init__(self, model: Policy, evidence: Evidence, population: int) -> None:
         self.model, self.pool, ledger = model, evidence.pool, evidence.ledger
         blocks = ledger.recent_blocks()
         cells = ledger.visits[blocks].sum(0) > 0
@@ -123,7 +127,11 @@ class Beliefs:
         doubt = (inflation * spread).maximum(outlier)
         trust = doubt / (doubt + errors.noise)
         self.shift = trust * errors.mean + errors.drift
-        self.variance = trust * errors.noise + errors.drift_variance
+        # The luck of these returns is in the pool too, where they cannot show it. Its spread is
+        # that of `population` independent returns, and the ledger holds so many.
+        worth = lengths.sum() / errors.redundancy.clamp_min(1)
+        luck = (spread * population / worth).minimum(errors.noise)
+        self.variance = luck.lerp(errors.noise, trust) + errors.drift_variance
 
         # How fast the error changes from place to place shows between neighbouring anchors.
         other = torch.cdist(self.anchors, self.anchors).fill_diagonal_(torch.inf).argmin(1)
