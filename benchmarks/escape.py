@@ -16,7 +16,9 @@ def rows() -> list[Row]:
             Row(f"{backbone}, Adam critic, same actor", adam),
             Row(f"{backbone}, Adam critic, no entropy bonus", adam | {"entropy_coeff": 0}),
         ]
-    return found
+    task = {"env": "IndoorEscape-v0", "method": "lt-a2c"}
+    weights = ("monte_carlo", "kernel")
+    return found + [Row(f"lt-a2c, {w} weight", task | {"importance_weight": w}) for w in weights]
 
 
 def main() -> None:
