@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -174,6 +175,14 @@ def test_a_refusal_leaves_no_instance():
     with pytest.raises(InputError, match="needs 5000 CPU"):
         tiny(num_env_runners=5000).build_algo()
     assert not ray.is_initialized()
+
+
+def test_an_address_where_no_cluster_listens_is_named(monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("RAY_ADDRESS", f"127.0.0.1:{deaf.getsockname()[1]}")
+        with pytest.raises(InputError, match="no cluster answers at RAY_ADDRESS"):
+            instance.connect()
 
 
 def node(alive=True, labels=(), **resources):

@@ -19,7 +19,12 @@ TINY = {
     "num_envs_per_env_runner": 4,
     "rollout_fragment_length": 16,
     "minibatch_size": 21,  # shares of unequal size, and a last minibatch with nothing for rank 1
-    "num_epochs": 2,
+}
+ON_POLICY = {"num_epochs": 2}
+OFF_POLICY = {
+    "num_steps_sampled_before_learning_starts": 0,
+    "updates_per_step": 0.125,
+    "fcnet_hiddens": [32, 32],
 }
 
 
@@ -53,7 +58,8 @@ def build():
     with ExitStack() as stack:
 
         def build(method="ugtc-ppo", **settings):
-            config = UGTCConfig(method, preset=False).update_from_dict(TINY | settings)
+            family = ON_POLICY if method.endswith("ppo") else OFF_POLICY
+            config = UGTCConfig(method, preset=False).update_from_dict(TINY | family | settings)
             algorithm = config.build_algo()
             stack.callback(algorithm.stop)
             return algorithm
@@ -67,7 +73,7 @@ def on_each_learner(algorithm, function):
 
 def arrays(algorithm):
     saved = algorithm.snapshot().arrays
-    return saved["model"] | saved["training"]
+    return saved["model"] | saved["training"] | saved.get("replay", {})
 
 
 def assert_close(actual, expected):
@@ -76,7 +82,7 @@ def assert_close(actual, expected):
         np.testing.assert_allclose(actual[name], expected[name], 1e-3, 2e-5, err_msg=name)
 
 
-@pytest.mark.parametrize("method", ["ugtc-ppo", "ugtc-lt-ppo"])
+@pytest.mark.parametrize("method", ["ugtc-ppo", "ugtc-lt-ppo", "td3", "ugtc-lt-sac"])
 def test_two_learners_stay_identical_and_update_as_one(build, monkeypatch, method):
     one, two = build(method), build(method, num_learners=2)
     start, stored, put = arrays(one), [], ray.put
@@ -102,6 +108,14 @@ def test_one_remote_learner_has_no_process_group_and_matches_a_local_one(build):
     for algorithm in (remote, local):
         algorithm.set_state(local.get_state())
     local.train(), remote.train()
+    np.testing.assert_equal(arrays(remote), arrays(local))
+
+
+@pytest.mark.parametrize("method", ["td3", "ugtc-lt-sac"])
+def test_a_remote_runner_fills_the_replay_as_a_local_one(build, method):
+    local, remote = build(method), build(method, num_env_runners=1)
+    for _ in range(3):
+        local.train(), remote.train()
     np.testing.assert_equal(arrays(remote), arrays(local))
 
 

@@ -185,6 +185,23 @@ def test_a_learner_that_keeps_dying_is_an_error_and_leaves_the_state_whole(team,
     np.testing.assert_equal(team.snapshot().arrays, before)
 
 
+def test_a_rebuilt_learner_has_the_replay_of_the_last_checkpoint():
+    config = UGTCConfig("td3", preset=False).environment("Pendulum-v1").learners(num_learners=1)
+    algorithm = config.training(num_envs_per_env_runner=2, rollout_fragment_length=8).build_algo()
+    try:
+        algorithm.train()
+        saved = algorithm.snapshot().arrays["replay"]["rows"]
+        algorithm.train()
+        os.kill(learner_pids(algorithm)[0], signal.SIGKILL)
+        np.testing.assert_equal(algorithm.snapshot().arrays["replay"]["rows"], saved)
+        algorithm.train()
+        rows = algorithm.snapshot().arrays["replay"]["rows"]
+    finally:
+        algorithm.stop()
+    assert (len(saved), len(rows)) == (8, 16)
+    np.testing.assert_equal(rows[:7], saved[:7])  # the eighth is now marked as cut short
+
+
 def test_a_learners_own_error_is_not_taken_for_its_death(build, caplog):
     algorithm = build(num_learners=1, optimizer="sgd", lr=1e30, grad_clip=None)
     with pytest.raises(FloatingPointError, match="the loss became NaN or infinite"):

@@ -6,6 +6,7 @@ import os
 import secrets
 import signal
 import site
+import socket
 import sys
 import tempfile
 import time
@@ -74,7 +75,9 @@ def connect(bundles: Bundles = (), cpus: float = 0) -> bool:
     new private one, with at least `cpus` as far as `OVERSUBSCRIPTION` allows.
     """
     fresh = not ray.is_initialized()
-    if fresh and (os.environ.get("RAY_ADDRESS") or "local") != "local":
+    address = os.environ.get("RAY_ADDRESS") or "local"
+    if fresh and address != "local":
+        _check_reachable(address)
         AuthenticationTokenLoader.instance().reset_cache()  # of an earlier private instance
         _init()
     elif fresh:
@@ -248,6 +251,19 @@ def node_interface() -> str | None:
     address = ray.util.get_node_ip_address()
     interfaces = psutil.net_if_addrs().items()
     return next((name for name, own in interfaces if address in [a.address for a in own]), None)
+
+
+def _check_reachable(address: str) -> None:
+    """Ray would retry for many minutes."""
+    host, _, port = address.rpartition(":")
+    if port.isdigit() and "://" not in host:
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        except (OSError, OverflowError) as error:
+            raise InputError(
+                f"no cluster answers at RAY_ADDRESS={address} ({error}); start it, or unset the "
+                "variable to use this machine"
+            ) from None
 
 
 def _init(**options: Any) -> None:

@@ -5,6 +5,7 @@ import os
 import socket
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from rllib_ugtc.core.rollout import Rollout
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.rllib import instance
 from rllib_ugtc.rllib.learner import Lesson
+from rllib_ugtc.runs.checkpoint import Arrays
 from rllib_ugtc.settings.schema import Settings
 
 ATTEMPTS = 3
@@ -34,6 +36,7 @@ State = dict[str, Any]
 
 class RemoteLearners(LearnerGroup):
     """A LearnerGroup that holds the newest state itself, so that a lost learner costs no work.
+    Only a replay, too large to fetch after every update, goes back to where it was last saved.
 
     RLlib's own starts its actors through Ray Train, whose process group listens on every address,
     sends the batch once to each learner, and cannot outlive any of them.
@@ -47,6 +50,7 @@ class RemoteLearners(LearnerGroup):
         self._learner, self._ts_dropped = None, 0
         self._workers: list[Any] = []
         self._state: State = {}
+        self._replay: Arrays = {}
         try:
             self._start()
             self._state = self._on_each(_state)[0]
@@ -62,8 +66,17 @@ class RemoteLearners(LearnerGroup):
     def get_state(self, *_: Any, **__: Any) -> State:
         return {COMPONENT_LEARNER: self._state}
 
+    def get_replay(self) -> Arrays:
+        """The first learner's; if that one is lost, the last that was seen."""
+        if self._workers:
+            with suppress(*instance.LOST):
+                self._replay = instance.fetch(self._workers[0].get_replay.remote())
+        return self._replay
+
     def set_state(self, state: State) -> None:
-        self._state = self._on_each(_set_state, ray.put(state[COMPONENT_LEARNER]))[0]
+        given = state[COMPONENT_LEARNER]
+        self._state = self._on_each(_set_state, ray.put(given))[0]
+        self._replay = given.get("replay") or self._replay
 
     def shutdown(self) -> None:
         workers, self._workers = self._workers, []
@@ -87,7 +100,7 @@ class RemoteLearners(LearnerGroup):
         if len(nodes) > 1:
             host = self._workers[0].apply.remote(_host_meeting, len(set(nodes)) == 1)
             self._call(_join, host)
-        self._call(_build, self._state)
+        self._call(_build, ray.put(self._state | {"replay": self._replay}))
 
     def _on_each(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         """Call every learner. If one is lost, start them all anew from the state held here."""
