@@ -207,6 +207,7 @@ def test_json_is_alone_on_stdout_even_if_the_env_prints(tmp_path):
         ("train ppo CartPole-v1 --set fcnet_hiddens=[64,", "not valid YAML"),
         ("train ppo CartPole-v1 --set use_sde=true", "needs Box actions"),
         ("train ppo CartPole-v1 --set env_config={gravity:1}", "env_config"),
+        ("train ppo CartPole-v1 --set env_config={'max_episode_steps':0}", "count of steps"),
         ("train ppo CartPole-v1 --seed 1 --set seed=2", "keep one"),
         ("train ppo CartPole-v1 --steps lots", "steps='lots'"),
         ("train ppo CartPole-v1 --config nowhere.yaml", "cannot read nowhere.yaml"),
@@ -222,6 +223,28 @@ def test_a_mistake_exits_2_with_the_mend_before_anything_is_written(line, messag
     assert (outcome.status, outcome.out) == (2, "")
     assert re.search(message, re.sub(r"\x1b\[[\d;]*m", "", outcome.err))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_file_from_windows_works_under_a_name_with_spaces_and_accents(tmp_path):
+    lines = ['steps: "0.03k"', "lr: 3e-4", "fcnet_hiddens: 8", "fcnet_activation: ReLU"]
+    lines += ["rollout_fragment_length: 4", 'env_config: {max_episode_steps: "1e1"}']
+    (tmp_path / "mes réglages.yaml").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    flags = "--config", "mes réglages.yaml", "--out", "un essai é"
+    assert ugtc("train", "a2c", "Pendulum-v1", *flags).status == 0
+    found = load_agent("un essai é").settings
+    assert (found.steps, found.lr, found.fcnet_hiddens) == (30, 3e-4, (8,))
+    assert (found.fcnet_activation, summary(tmp_path / "un essai é")["eval_length_mean"]) == (
+        "relu",
+        10,
+    )
+
+
+@pytest.mark.parametrize("text", ["env_config:\n\tside: 3\n", "lr:\xa00.1\ngamma: 0.9\n"])
+def test_a_space_that_is_none_is_named(tmp_path, text):
+    (tmp_path / "mine.yaml").write_text(text, encoding="utf-8")
+    outcome = ugtc("train", "ppo", "CartPole-v1", "--config", "mine.yaml")
+    assert outcome.status == 2
+    assert re.search("mine.yaml: line 2 .* tabs and no-break spaces", outcome.err)
 
 
 def test_a_mistake_in_a_file_names_the_file(tmp_path):

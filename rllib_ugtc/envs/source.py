@@ -19,7 +19,7 @@ from rllib_ugtc.envs.batches import CartPoles, EnvList
 from rllib_ugtc.envs.bullet import BULLET_TASKS, make_bullet
 from rllib_ugtc.envs.quiet import quiet
 from rllib_ugtc.errors import InputError, unknown
-from rllib_ugtc.settings.reading import UNSAVED
+from rllib_ugtc.settings.reading import UNSAVED, number
 
 _CARTPOLE = "gymnasium.envs.classic_control.cartpole:CartPoleVectorEnv"
 _OWN_ENVS = "For an env of your own, give `module:Id`, where importing the module registers it."
@@ -39,6 +39,17 @@ class EnvSource:
     maker: EnvSpec | Callable[..., gym.Env]
     config: dict[str, Any] = field(default_factory=dict)
     num_workers: int = 0
+
+    def __post_init__(self) -> None:
+        # Gymnasium's own key. All others reach the env as they were typed.
+        if isinstance(self.maker, EnvSpec) and self.config.get("max_episode_steps") is not None:
+            limit = number(str(typed := self.config["max_episode_steps"]))
+            if not (isinstance(limit, int) and (limit > 0 or limit == -1)):
+                raise InputError(
+                    f"max_episode_steps={typed!r} in env_config must be a count of steps, or -1 "
+                    "for no limit"
+                )
+            self.config = self.config | {"max_episode_steps": limit}
 
     @staticmethod
     def find(

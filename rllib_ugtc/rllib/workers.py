@@ -51,7 +51,6 @@ class Workers:
             lease = exits.enter_context(closing(instance.Lease(own, actors)))
 
         self.remote: RemoteSampling | None = None
-        self.local: Any = None  # the runner in this process, unless they are remote
         if settings.num_env_runners:
             self.remote = RemoteSampling(self.source, self.config, lease)
             exits.callback(self.remote.stop)
@@ -60,8 +59,8 @@ class Workers:
             with instance.no_config_upload():
                 self.runners = EnvRunnerGroup(env_creator=self.source, config=self.config)
             exits.callback(self.runners.stop)
-            self.local = self.runners.local_env_runner
-            envs = self.local.collector.stepper.envs
+            envs = self.runners.local_env_runner.collector.stepper.envs
+        self.local: Any = self.runners.local_env_runner  # None, if the runners are remote
         self.connectors: list[str] = []  # between the env and the policy
         self.extensions: list[str] = list(self.config.hooks)  # the rest of the user's code
         if isinstance(envs, EpisodeBatch):
@@ -70,7 +69,7 @@ class Workers:
             self.extensions += [type(c).__name__ for c in pipelines.learning]
 
         spec = module_spec(settings, envs.single_observation_space, envs.single_action_space)
-        self.learners = (
+        self.learners: Any = (
             RemoteLearners(self.config, spec, lease)
             if settings.num_learners
             else LearnerGroup(config=self.config, module_spec=spec)

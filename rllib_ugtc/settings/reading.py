@@ -1,7 +1,7 @@
 """YAML and numbers, as people type them."""
 
 import re
-from decimal import Decimal
+from decimal import Decimal, localcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from rllib_ugtc.errors import InputError
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000
 MAX_DEPTH = 20
+MAX_DIGITS = 100
 UNSAVED = "<unsaved "
 
 _NUMBER = r"[-+]?(?:\d[\d_]*\.?[\d_]*|\.\d[\d_]*)(?:[eE][-+]?\d{1,3})?"
@@ -20,12 +21,13 @@ _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 
 def number(value: Any) -> Any:
     """The number that text such as `3e-4`, `1_000`, `1,000,000` or `2M` means; else `value`."""
-    if isinstance(value, str):
+    if isinstance(value, str) and len(value) <= MAX_DIGITS:
         text = value.strip()
         if re.fullmatch(r"\d{1,3}(,\d{3}){2,}", text):  # a single comma may be a decimal one
             text = text.replace(",", "")
         if match := re.fullmatch(rf"({_NUMBER})\s*([kKmMbB]?)", text):
-            exact = Decimal(match[1].replace("_", "")) * _SUFFIXES[match[2].lower()]
+            with localcontext(prec=len(text) + 10):  # the default would round a long seed
+                exact = Decimal(match[1].replace("_", "")) * _SUFFIXES[match[2].lower()]
             return int(exact) if exact == exact.to_integral_value() else float(exact)
     return value
 
@@ -83,8 +85,13 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         return yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError) as error:
         if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+            mark, problem = error.problem_mark, error.problem
+            if re.search(
+                "[\t\xa0]", text if isinstance(text, str) else text.decode(errors="ignore")
+            ):
+                problem = f"{problem}; put plain spaces in place of tabs and no-break spaces"
             raise InputError(
-                f"{source}: line {error.problem_mark.line + 1} is not valid YAML: {error.problem}"
+                f"{source}: line {mark.line + 1} is not valid YAML: {problem}"
             ) from None
         if isinstance(error, yaml.reader.ReaderError):
             raise InputError(f"{source}: this is not plain text; save it as UTF-8") from None

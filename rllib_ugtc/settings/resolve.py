@@ -60,9 +60,14 @@ def check_name(name: object) -> None:
         raise unknown("setting", name, Settings.model_fields, "`ugtc list` shows them all.")
 
 
-def _means_null(name: str, value: Any) -> bool:
-    nullable = type(None) in get_args(Settings.model_fields[name].annotation)
-    return nullable and isinstance(value, str) and value.lower() == "none"
+def _meant(name: str, value: Any) -> Any:
+    """`None` and `ReLU`, as Python and torch spell them, are null and `relu`."""
+    options = get_args(Settings.model_fields[name].annotation)
+    if not isinstance(value, str):
+        return value
+    if value.lower() == "none" and type(None) in options:
+        return None
+    return value.lower() if value.lower() in options else value
 
 
 def resolve(
@@ -95,7 +100,7 @@ def resolve(
     if preset:
         inherited = inherited | presets().get(task, {}).get(method.backbone, {})
     values = {name: value for name, value in inherited.items() if applies(name, method)}
-    values |= {name: None if _means_null(name, value) else value for name, value in given.items()}
+    values |= {name: _meant(name, value) for name, value in given.items()}
     values["method"] = str(method)
     try:
         if "minibatch_size" in given or "off_policy" in method.traits:
