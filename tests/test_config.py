@@ -1,6 +1,8 @@
 """`UGTCConfig`, used as any RLlib config is."""
 
+import inspect
 import pickle
+import re
 
 import gymnasium as gym
 import pytest
@@ -10,10 +12,19 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
+from ray.rllib.policy.policy import PolicySpec
 from ray.tune.registry import register_env
 from toy_envs import Clock, Constant
 
 from rllib_ugtc import UGTC, InputError, UGTCConfig
+from rllib_ugtc.rllib.config import _OPTIONS
+
+OWN_POLICY = PolicySpec(config={"lr": 0.1})
+BUILDERS = [
+    "api_stack", "callbacks", "checkpointing", "debugging", "env_runners", "environment",
+    "evaluation", "experimental", "fault_tolerance", "framework", "learners", "multi_agent",
+    "offline_data", "python_environment", "reporting", "resources", "rl_module", "training",
+]  # fmt: skip
 
 
 def cartpole(method="ppo"):
@@ -90,11 +101,11 @@ def assign_a_typo(config):
         (lambda c: c.training(gamma=2), "gamma=2"),
         (lambda c: c.environment(clip_rewards=True), "clip_rewards"),
         (lambda c: c.env_runners(batch_mode="complete_episodes"), "batch_mode"),
-        (lambda c: c.env_runners(env_to_module_connector=lambda *_: []), "env_to_module_connector"),
-        (lambda c: c.training(learner_connector=lambda *_: []), "learner_connector"),
+        (lambda c: c.update_from_dict({"resume": True}), "run_dir"),
         (lambda c: c.evaluation(evaluation_config={"explore": True}), "evaluation_config"),
         (lambda c: c.evaluation(evaluation_duration_unit="timesteps"), "evaluation_duration_unit"),
-        (lambda c: c.callbacks(on_episode_end=lambda **_: None), "on_episode_end"),
+        (lambda c: c.callbacks(on_env_runners_recreated=print), "on_env_runners_recreated"),
+        (lambda c: c.multi_agent(policies={"default_policy": OWN_POLICY}), "multi-agent"),
         (lambda c: c.multi_agent(policies={"a", "b"}), "multi-agent"),
         (lambda c: c.environment(MultiAgentCartPole), "multi-agent"),
         (lambda c: c.environment("CartPoel-v1"), "'CartPole-v1'"),
@@ -139,13 +150,51 @@ def test_callbacks_are_called_and_their_metrics_reported():
     assert (calls, result["own"], result["added"]) == (["init", "evaluated"], 2, True)
 
 
-def test_a_callback_that_would_never_be_called_is_refused():
+@pytest.mark.parametrize("wrap", [lambda kind: kind, lambda kind: lambda: kind()])
+def test_a_callback_that_would_never_be_called_is_refused(wrap):
     class Watcher(RLlibCallback):
-        def on_episode_step(self, **_):
+        def on_learn_on_batch(self, **_):
             pass
 
-    with pytest.raises(InputError, match="on_episode_step"):
-        cartpole().callbacks(Watcher).build_algo()
+    with pytest.raises(InputError, match="on_learn_on_batch"):
+        cartpole().callbacks(wrap(Watcher)).build_algo()
+
+
+def test_each_of_rllibs_attributes_works_or_is_refused_by_name():
+    new = cartpole()
+    bookkeeping = {"given", "algo_class", "_is_frozen"}
+    names = vars(new).keys() - bookkeeping - set(_OPTIONS)
+    assert len(names) > 150
+    for name in names:
+        config = UGTCConfig.from_state(new.get_state())
+        setattr(config, name, "another value")
+        with pytest.raises(InputError, match=re.escape(name.strip("_"))):
+            config.validate()
+
+
+@pytest.mark.parametrize("builder", BUILDERS)
+def test_no_argument_of_rllibs_builders_vanishes(builder):
+    """Each changes the config, which the test above covers, or raises."""
+    parameters = inspect.signature(getattr(AlgorithmConfig, builder)).parameters.values()
+    names = [p.name for p in parameters if p.kind != p.VAR_KEYWORD and p.name != "self"]
+    before, vanished = cartpole().to_dict(), []
+    for name in [*names, "no_such_argument"]:
+        outcomes = set()
+        for value in (True, False, 7, {"a": 7}):
+            try:
+                outcomes.add(getattr(cartpole(), builder)(**{name: value}).to_dict() == before)
+            except Exception:
+                outcomes.add(False)
+        if outcomes == {True}:
+            vanished.append(name)
+    assert vanished == []
+
+
+def test_an_env_config_changed_in_place_counts():
+    config = small_config(env=Constant)
+    config.env_config["length"] = 2
+    with running(config.build_algo()) as algorithm:
+        assert algorithm.train()["env_runners"]["episode_len_mean"] == 2
 
 
 @pytest.mark.parametrize(
