@@ -23,11 +23,13 @@ def rows() -> list[Row]:
 
 def main() -> None:
     print(
-        "| Method | KL | MSE | Coverage | Width | Optimal | Seconds |", "|---" * 7 + "|", sep="\n"
+        "| Method | Seeds | KL | MSE | Coverage | Width | Optimal | Seconds |",
+        "|---" * 8 + "|",
+        sep="\n",
     )
     for label, runs in run_rows(rows(), arguments(__doc__, seeds=20)).items():
         print(
-            f"| {label} | {mean(runs, 'kl'):.4f} | {mean(runs, 'mse'):.6f} "
+            f"| {label} | {len(runs)} | {mean(runs, 'kl'):.4f} | {mean(runs, 'mse'):.6f} "
             f"| {mean(runs, 'coverage'):.3f} ± {standard_error(runs, 'coverage'):.3f} "
             f"| {mean(runs, 'width'):.3f} | {mean(runs, 'optimal'):.0%} "
             f"| {mean(runs, 'seconds'):.0f} |"

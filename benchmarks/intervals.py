@@ -19,9 +19,11 @@ TASKS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "SparseGrid": ("a2c", {"env": "SparseGrid-v0"}),
     "Pendulum": ("ppo", {"env": "Pendulum-v1", "steps": "100k"}),
-    # No default was tuned on these two.
-    "FrozenLake": ("ppo", {"env": "FrozenLake-v1", "steps": "100k"}),
     "Acrobot": ("ppo", {"env": "Acrobot-v1", "steps": "100k"}),
+    # No default was tuned on these.
+    "FrozenLake": ("ppo", {"env": "FrozenLake-v1", "steps": "100k"}),
+    "Taxi": ("ppo", {"env": "Taxi-v3", "steps": "100k"}),
+    "Reacher": ("ppo", {"env": "ReacherBulletEnv-v0", "steps": "200k"}),
 }
 
 
@@ -43,10 +45,13 @@ def rows() -> list[Row]:
 
 
 def main() -> None:
-    print("| Task | Critic | Coverage | Width | Interval score |", "|---" * 5 + "|", sep="\n")
+    print(
+        "| Task | Critic | Seeds | Coverage | Width | Interval score |", "|---" * 6 + "|", sep="\n"
+    )
     for label, runs in run_rows(rows(), arguments(__doc__, seeds=10)).items():
         print(
-            f"| {label} | {mean(runs, 'coverage'):.3f} ± {standard_error(runs, 'coverage'):.3f} "
+            f"| {label} | {len(runs)} "
+            f"| {mean(runs, 'coverage'):.3f} ± {standard_error(runs, 'coverage'):.3f} "
             f"| {mean(runs, 'width'):.3g} | {mean(runs, 'interval_score'):.3g} |"
         )
 

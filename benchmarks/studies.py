@@ -35,7 +35,7 @@ def arguments(description: str, seeds: int) -> argparse.Namespace:
 
 
 def run_rows(rows: Sequence[Row], options: argparse.Namespace) -> dict[str, list[Figures]]:
-    """Each row's figures, one set for each seed."""
+    """Each row's figures, one set for each seed, with any further seeds that were kept."""
     rows = [row for row in rows if options.only in row.label]
     lines = options.keep.read_text().splitlines() if options.keep and options.keep.exists() else []
     known = {(r.pop("row"), r.pop("seed")): r for r in map(json.loads, lines)}
@@ -47,7 +47,7 @@ def run_rows(rows: Sequence[Row], options: argparse.Namespace) -> dict[str, list
             if options.keep:
                 with options.keep.open("a") as file:
                     print(json.dumps({"row": row.label, "seed": seed} | figures), file=file)
-    return {row.label: [known[row.label, seed] for seed in range(options.seeds)] for row in rows}
+    return {row.label: [v for (label, _), v in known.items() if label == row.label] for row in rows}
 
 
 def mean(results: Sequence[Figures], name: str) -> float:
@@ -55,7 +55,7 @@ def mean(results: Sequence[Figures], name: str) -> float:
 
 
 def standard_error(results: Sequence[Figures], name: str) -> float:
-    return float(np.std([figures[name] for figures in results], ddof=1) / len(results) ** 0.5)
+    return float(np.std([figures[name] for figures in results]) / max(len(results) - 1, 1) ** 0.5)
 
 
 def study(settings: dict[str, Any]) -> Figures:

@@ -6,7 +6,7 @@ that measured error, as far as it is trusted, and its variance has three parts:
 
 - what is left of the doubt about the cell's error, which shrinks with the cell's visits;
 - the change of value with the policy, over the time that the ledger covers;
-- the change of the error between the cell's anchor and the observation.
+- the change of the error between the cell's anchor and the observation, if the two differ.
 """
 
 import math
@@ -21,6 +21,7 @@ from rllib_ugtc.core.pool import Pool
 
 MIN_BLOCKS = 3
 GROUPS = 4
+NEIGHBOURS = 4
 # The pool has learned from the same returns, so a small measured error proves little: the doubt
 # about its mean is never put below this share of its variance.
 LEAST_DOUBT = 0.1
@@ -47,6 +48,7 @@ class Errors(NamedTuple):
     noise: Tensor  # the variance of that mean
     drift: Tensor  # what to add for the policy's change
     drift_variance: Tensor
+    scatter: Tensor  # the mean square of one return's distance from the critic
     redundancy: Tensor  # how many successive visits are worth one independent return
 
 
@@ -80,7 +82,9 @@ def measure_errors(visits: Tensor, totals: Tensor, squares: Tensor, times: Tenso
     steepness = _excess_variance(slope * spanning, slope_noise, torch.ones_like(slope), 0)
     trust = steepness / (steepness + slope_noise)
     drift = -age * trust * slope
-    return Errors(mean, per_visit / count, drift, age.square() * trust * slope_noise, redundancy)
+    return Errors(
+        mean, per_visit / count, drift, age.square() * trust * slope_noise, shape, redundancy
+    )
 
 
 def _excess_variance(measured: Tensor, noise: Tensor, shape: Tensor, lean: float) -> Tensor:
@@ -134,16 +138,29 @@ class Beliefs:
         self.variance = luck.lerp(errors.noise, trust) + errors.drift_variance
 
         # How fast the error changes from place to place shows between neighbouring anchors.
-        other = torch.cdist(self.anchors, self.anchors).fill_diagonal_(torch.inf).argmin(1)
+        distances = torch.cdist(self.anchors, self.anchors).fill_diagonal_(torch.inf)
+        reach, neighbours = distances.topk(max(min(NEIGHBOURS, len(counts) - 1), 1), largest=False)
+        self.reach, other = reach[:, 0], neighbours[:, 0]
         gaps, noise = errors.mean - errors.mean[other], errors.noise + errors.noise[other]
         apart = (samples - samples[:, other]).var(0) + 1e-30
         # Between close anchors it is lost in the noise, and the errors' own size bounds it.
         bound = 10 * inflation.clamp_min(1)
         self.roughness = _inflation(gaps, noise, apart, counts).minimum(bound).clamp_min(1)
 
+        # An error that changes sign within a cell leaves no trace in its mean. It can be no larger
+        # than the returns' scatter, nor much larger than the change of value across the cell.
+        means = samples.mean(0)
+        change = (means[neighbours] - means[:, None]).square().mean(1)
+        self.unresolved = 2 / (1 / (change + 1e-30) + 1 / errors.scatter)  # their harmonic mean
+
     def __call__(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        samples = self.pool.values(points).double()
-        cells = nearest(self.model.point_inputs(points).T, self.anchors)
+        samples, inputs = self.pool.values(points).double(), self.model.point_inputs(points).T
+        cells = nearest(inputs, self.anchors)
         apart = (samples - self.samples[:, cells]).var(0)
-        variance = self.variance[cells] + self.roughness[cells] * apart
+        away = (
+            2 * (inputs - self.anchors[cells]).norm(dim=1) / (self.reach[cells] + 1e-30)
+        ).clamp_max(1)
+        variance = (
+            self.variance[cells] + self.roughness[cells] * apart + away * self.unresolved[cells]
+        )
         return samples.mean(0) + self.shift[cells], variance.sqrt()
