@@ -69,7 +69,7 @@ class Workers:
             self.extensions += [type(c).__name__ for c in pipelines.learning]
 
         spec = module_spec(settings, envs.single_observation_space, envs.single_action_space)
-        self.learners: Any = (
+        self.learners = (
             RemoteLearners(self.config, spec, lease)
             if settings.num_learners
             else LearnerGroup(config=self.config, module_spec=spec)
@@ -80,9 +80,8 @@ class Workers:
 
         # A learner on this process's CPU lends its own module, and nothing needs copying.
         self._shared = not (settings.num_learners or settings.num_gpus_per_learner)
-        self.module = (
-            self.learners._learner.module[DEFAULT_MODULE_ID] if self._shared else spec.build()
-        )
+        learner: Any = self.learners._learner
+        self.module = learner.module[DEFAULT_MODULE_ID] if self._shared else spec.build()
         if self.local:
             self.local.module = self.module
         self._watchdog = exits.enter_context(closing(Watchdog(settings.sample_timeout_s)))
