@@ -96,7 +96,8 @@ class UGTC(checkpoints.Checkpointing, Algorithm):
         self._check_whole()
         episodes_before = progress.episodes
         try:
-            diagnostics, timers = self.training_step()
+            with torch_threads(settings.num_threads):  # idle threads spin, on the runners' cores
+                diagnostics, timers = self.training_step()
         except BaseException:
             self._workers.set_envs({})  # they are past the last rollout that was learned from
             raise
