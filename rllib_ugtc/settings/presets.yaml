@@ -105,6 +105,7 @@ HopperBulletEnv-v0: &bullet
     lr: 7.3e-4
     critic_lr: 7.3e-4
     tau: 0.02
+    fcnet_hiddens: [128, 128]
     replay_capacity: 300k
     num_steps_sampled_before_learning_starts: 10k
   td3: &bullet-td3 {<<: *bullet-sac, tau: 0.005}
