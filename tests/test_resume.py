@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import ray
-from helpers import SMALL, running, same, sets, ugtc, weights
+from helpers import SMALL, running, same, sets, trained, ugtc, weights
 from ray.rllib.connectors.env_to_module import FlattenObservations, PrevActionsPrevRewards
 from toy_envs import Constant, Follow, GlobalDice
 
@@ -20,6 +20,7 @@ from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.envs.state import NoStateError, put_state, state_of
 from rllib_ugtc.rllib import instance
 from rllib_ugtc.runs import checkpoint, folder
+from rllib_ugtc.runs.logs import read_table
 from rllib_ugtc.runs.packing import pack, unpack
 from rllib_ugtc.settings.method import Method
 
@@ -341,3 +342,34 @@ def test_a_users_own_module_is_found_again(tmp_path):
     assert ugtc("train", "a2c", "toy_envs:ToyFollow-v0", *flags, *sets()).status == 0
     status, _, err = ugtc("resume", tmp_path / "run", "--steps", 64)
     assert (status, "Resuming at 32 steps, with new episodes" in err) == (0, True)
+
+
+def test_restoring_an_earlier_state_changes_the_folder_only_once_training_goes_on(tmp_path):
+    run, early = tmp_path / "run", tmp_path / "early"
+    with trained(2, run_dir=run, steps=128) as algorithm:
+        algorithm.save_to_path(early)
+        for _ in range(2):
+            algorithm.train()
+        finished = contents(run)
+        algorithm.restore_from_path(early)
+        algorithm.evaluate()
+    assert contents(run) == finished
+
+    with trained(0, run_dir=run, resume=True, steps=256) as algorithm:
+        algorithm.restore_from_path(early)
+        algorithm.train()
+    assert [file.name for file in checkpoint.series(run)] == [
+        checkpoint.name_at(n) for n in (96, 64)
+    ]
+    assert read_table(run)["env_steps"].tolist() == [32, 64, 96]
+
+
+def test_a_finished_run_without_its_checkpoints_is_not_trained_over(tmp_path):
+    with trained(2, run_dir=tmp_path, steps=64):
+        pass
+    for file in checkpoint.series(tmp_path):
+        file.unlink()
+    before = contents(tmp_path)
+    outcome = ugtc("resume", tmp_path, "--steps", 128)
+    assert outcome.status == 2 and "no checkpoint to go on from" in outcome.err
+    assert contents(tmp_path) == before

@@ -94,6 +94,8 @@ class UGTC(checkpoints.Checkpointing, Algorithm):
     def step(self) -> dict[str, Any]:
         settings, progress = self.settings, self.progress
         self._check_whole()
+        if self.recorder:
+            self.recorder.follow(progress)
         episodes_before = progress.episodes
         try:
             with torch_threads(settings.num_threads):  # idle threads spin, on the runners' cores
@@ -163,6 +165,7 @@ class UGTC(checkpoints.Checkpointing, Algorithm):
         """Complete the run folder, and return its summary. Reaching `steps` calls this."""
         if self.recorder is None:
             raise InputError("there is no run folder to finish; set run_dir")
+        self.recorder.follow(self.progress)
         self.recorder.save(self.progress)
         score = self._evaluate(fresh=True)
         self._tick()
@@ -191,13 +194,15 @@ class UGTC(checkpoints.Checkpointing, Algorithm):
         checkpoints.check_users_code(saved, self._workers.connectors, self._workers.extensions)
         checkpoints.check_fit(saved, self.settings, self.module.get_state())
         groups = checkpoints.usable_groups(saved, self.settings)
+        if self.recorder:  # a restore only to look at a policy must cost the folder nothing
+            if self._whole:
+                self.recorder.save(self.progress)
+            self.recorder.following = False
         self._workers.set_state(groups)
         self.changes = checkpoints.changed_settings(saved.settings, self.settings)
         self.episodes_restored = "envs" in groups
         self.progress = Progress(**copy.deepcopy(saved.progress))
         self._iteration, self._whole = self.progress.iteration, True
-        if self.recorder:
-            self.recorder.begin(self.progress)
         self._call("on_checkpoint_loaded")
 
     def agent(self) -> Agent:

@@ -39,6 +39,11 @@ class RunFolder:
         try:
             if not resume:
                 check_unused(path)
+            elif (path / SUMMARY).exists() and not checkpoint.series(path):
+                raise InputError(
+                    f"{path} is finished but has no checkpoint to go on from; put its "
+                    f"checkpoints back, or train into another folder with --config {path / CONFIG}"
+                )
             path.mkdir(parents=True, exist_ok=True)
             # The system drops this lock when the process ends, however it ends.
             self._lock = os.open(path / _LOCK, os.O_CREAT | os.O_RDWR, 0o666)
@@ -64,11 +69,12 @@ class RunFolder:
             self.logs.close()
         self.logs = Logs(self.path, env_steps)
 
-    def save(self, saved: Checkpoint) -> None:
+    def save(self, saved: Checkpoint, *, prune: bool = True) -> None:
         name = checkpoint.name_at(saved.progress["env_steps"])
         checkpoint.save(saved, self.path / "checkpoints" / name)
-        for old in checkpoint.series(self.path)[self.settings.checkpoints_kept :]:
-            old.unlink()
+        if prune:
+            for old in checkpoint.series(self.path)[self.settings.checkpoints_kept :]:
+                old.unlink()
 
     def save_best(self, saved: Checkpoint) -> None:
         checkpoint.save(saved, self.path / "checkpoints" / checkpoint.BEST)

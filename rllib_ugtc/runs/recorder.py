@@ -17,6 +17,7 @@ class Recorder:
     def __init__(self, folder: RunFolder, snapshot: Callable[..., Checkpoint]) -> None:
         self.folder, self.snapshot = folder, snapshot
         self.row_interval = -(-folder.settings.iterations // MAX_ROWS)
+        self.following = False  # whether the folder's history leads to the state in memory
 
     def begin(self, progress: Progress) -> None:
         self.folder.begin(progress.env_steps)
@@ -24,6 +25,13 @@ class Recorder:
         if (best := self.folder.best_return()) is not None:
             progress.best_return = best
         self.saved_steps, self.saved_time = progress.env_steps, time.monotonic()
+        self.following = True
+
+    def follow(self, progress: Progress) -> None:
+        """Go on from a state that was restored from elsewhere, or from earlier in this run."""
+        if not self.following:
+            self.folder.save(self.snapshot(), prune=False)
+            self.begin(progress)
 
     def record(self, progress: Progress, diagnostics: Diagnostics, score: Score | None) -> None:
         settings = self.folder.settings
@@ -44,7 +52,7 @@ class Recorder:
             self.save(progress)
 
     def save(self, progress: Progress) -> None:
-        if progress.env_steps != self.saved_steps:
+        if self.following and progress.env_steps != self.saved_steps:
             self.folder.save(self.snapshot())
             self.saved_steps, self.saved_time = progress.env_steps, time.monotonic()
 
