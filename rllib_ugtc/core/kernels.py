@@ -22,12 +22,17 @@ def matmul(
     columns = b.shape[2]
     if rows * inner * columns >= 1 << 21 and _suits_onednn(a, b, (rows, inner, columns)):
         linear = torch.ops.mkldnn._linear_pointwise.default
-        parts = [linear(x, y.T, None, "none", [], "") for x, y in zip(a, b, strict=True)]
+        parts = [linear(x, _dense(y.T), None, "none", [], "") for x, y in zip(a, b, strict=True)]
         product = parts[0][None] if len(parts) == 1 else torch.stack(parts)
         if bias is not None:
             product += bias
         return product if out is None else out.copy_(product)
     return torch.bmm(a, b, out=out) if bias is None else torch.baddbmm(bias, a, b, out=out)
+
+
+def _dense(matrix: Tensor) -> Tensor:
+    # Given gaps between rows or columns, oneDNN falls back to a kernel 100 times slower.
+    return matrix if matrix.T.is_contiguous() else matrix.contiguous()
 
 
 def _suits_onednn(a: Tensor, b: Tensor, sizes: tuple[int, ...]) -> bool:
