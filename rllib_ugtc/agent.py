@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rllib_ugtc.core.intervals import Beliefs, Evidence
+from rllib_ugtc.core.intervals import MIN_BLOCKS, Beliefs, Evidence
 from rllib_ugtc.core.model import Model
 from rllib_ugtc.core.q_model import QModel
 from rllib_ugtc.core.specs import GateSpec, ModelSpec, pick
@@ -82,11 +82,11 @@ class Agent:
         """(value, low, high) for the exploring policy's expected discounted return.
 
         The value is corrected by the returns seen in training, so it is nearer the truth than
-        `value`'s, which reads the latest critic alone.
+        `value`'s, which reads the latest critic alone. Off-policy, the first action is the
+        most likely one.
         """
-        if self.settings.q and self.settings.kept_samples:
-            raise InputError(f"{self.settings.method} samples Q networks; use q_interval")
-        return self._interval(*self._encode(observation), level)
+        encoded, single = self._encode(observation)
+        return self._interval(self.model.points(encoded), single, level)
 
     def q_interval(
         self, observation: Any, action: Any, level: float = 0.95
@@ -122,7 +122,10 @@ class Agent:
         evidence = Evidence(self.model, settings.kept_samples)
         load_arrays(evidence, self.evidence)
         if not evidence.suffices():
-            raise InputError("this run is too short for value intervals; train it for longer")
+            raise InputError(
+                f"this run is too short for value intervals; they need {MIN_BLOCKS} iterations of "
+                "learning, and many more to be narrow"
+            )
         return Beliefs(self.model, evidence, settings.pseudo_population)
 
     @classmethod

@@ -1,5 +1,6 @@
 """Scores a policy on episodes of its own, leaving training's envs and random streams alone."""
 
+import logging
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -58,6 +59,7 @@ class Evaluator:
     def __init__(self, source: EnvSource, settings: Settings, episodes: int) -> None:
         self.seed = settings.seed
         self.limit = source.time_limit or settings.evaluation_max_episode_steps
+        self.own_limit = source.time_limit is None
         count = min(episodes, MAX_BULLET_ENVS if source.uses_pybullet else MAX_ENVS)
         self.quotas = (episodes + np.arange(count)) // count
         with borrowed_globals(0):
@@ -84,6 +86,13 @@ class Evaluator:
                             owed[env] -= 1
                             kept.append(outcome)
         returns, lengths = np.array(kept).T
+        if self.own_limit and (cut := np.count_nonzero(lengths == self.limit)):
+            self.own_limit = False  # said once is enough
+            logging.getLogger(__name__).warning(
+                "evaluation cut %d of %d episodes at evaluation_max_episode_steps=%d; if they "
+                "end by themselves later, raise it",
+                *(cut, len(lengths), self.limit),
+            )
         return Score(returns, lengths)
 
     def close(self) -> None:

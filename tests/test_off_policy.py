@@ -261,7 +261,7 @@ def test_q_interval_refuses_a_wrong_action(sampled_q, action):
 
 def test_each_kind_of_agent_says_which_interval_it_has(sampled_q):
     x = np.zeros(1, np.float32)
-    with pytest.raises(InputError, match="use q_interval"):
-        sampled_q.value_interval(x)
+    likeliest = sampled_q.q_interval(x, sampled_q.act(x))
+    assert sampled_q.value_interval(x) == pytest.approx(likeliest, rel=1e-3)
     with learning(1, "ugtc-sac") as plain, pytest.raises(InputError, match="with ugtc-lt-sac"):
         plain.agent().q_interval(x, [3.0])

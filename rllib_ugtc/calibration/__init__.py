@@ -13,8 +13,7 @@ from rllib_ugtc.calibration.scores import score
 from rllib_ugtc.calibration.truth import true_values
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.runs.files import write_text
-
-RESULT = "calibration.json"
+from rllib_ugtc.runs.folder import CALIBRATION, CALIBRATION_PICTURE, MAPS
 
 
 def calibrate(run: str | os.PathLike[str]) -> dict[str, Any]:
@@ -27,8 +26,8 @@ def calibrate(run: str | os.PathLike[str]) -> dict[str, Any]:
     means, deviations = beliefs(torch.from_numpy(truth.points))
     result = score(means.numpy(), deviations.numpy(), truth)
     title = f"{settings.method} on {settings.env}"
-    pictures = [draw_calibration(result, title, folder / "calibration.png")]
+    pictures = [draw_calibration(result, title, folder / CALIBRATION_PICTURE)]
     if truth.mdp and truth.mdp.side:
-        pictures.append(draw_maps(agent, truth.mdp, title, folder / "maps.png"))
-    write_text(folder / RESULT, json.dumps(result, indent=2) + "\n")
+        pictures.append(draw_maps(agent, truth.mdp, title, folder / MAPS))
+    write_text(folder / CALIBRATION, json.dumps(result, indent=2) + "\n")
     return result | {"pictures": [str(picture) for picture in pictures]}

@@ -86,14 +86,16 @@ def _run(settings: Settings, out: Path, *, resume: bool) -> None:
     if resume:
         _describe_resumption(algorithm)
     with interruption() as interrupted:
-        with _reported(), progress_bar(settings, progress) as show:
-            while progress.env_steps < settings.steps and not interrupted.is_set():
-                algorithm.train()
-                show()
-            if recorder.summary is None and not interrupted.is_set():
-                algorithm.finish()
-        with _reported():
-            algorithm.stop()
+        try:
+            with _reported(), progress_bar(settings, progress) as show:
+                while progress.env_steps < settings.steps and not interrupted.is_set():
+                    algorithm.train()
+                    show()
+                if recorder.summary is None and not interrupted.is_set():
+                    algorithm.finish()
+        finally:
+            with _reported():
+                algorithm.stop()
     if (summary := recorder.summary) is None:
         saved, reached = recorder.saved_steps, progress.env_steps
         state = (
@@ -128,6 +130,8 @@ def _reported() -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         pass
+    except InputError:
+        raise
     except (EnvError, FloatingPointError, WriteError) as error:
         print(f"ugtc: {error}", file=sys.stderr)
     except Exception:

@@ -1,5 +1,6 @@
 """Batches of ordinary Gymnasium envs."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rllib_ugtc.envs.state import put_state, state_of
+from rllib_ugtc.errors import InputError
 
 
 class EnvList(VectorEnv):
@@ -22,6 +24,11 @@ class EnvList(VectorEnv):
 
     def __init__(self, envs: Sequence[gym.Env]) -> None:
         self.envs, self.num_envs = list(envs), len(envs)
+        parameters = inspect.signature(envs[0].unwrapped.reset).parameters.values()
+        if not any(p.name == "seed" or p.kind == p.VAR_KEYWORD for p in parameters):
+            raise InputError(
+                "an env's reset must take (*, seed=None, options=None), as in Gymnasium"
+            )
         self.single_observation_space = envs[0].observation_space
         self.single_action_space = envs[0].action_space
         self.observations: list[Any] = [None] * len(envs)
@@ -29,12 +36,20 @@ class EnvList(VectorEnv):
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         chosen = np.flatnonzero(options["reset_mask"]) if options else range(self.num_envs)
         for index in chosen:
-            self.observations[index], _ = self.envs[index].reset(seed=seed and seed[index])
+            result = self.envs[index].reset(seed=seed and seed[index])
+            if not (isinstance(result, tuple) and len(result) == 2):
+                raise InputError("an env's reset must return (observation, info), as in Gymnasium")
+            self.observations[index] = result[0]
         return self.observations, {}
 
     def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict]:
         each = actions.tolist() if actions.ndim == 1 else actions
         results = [env.step(action) for env, action in zip(self.envs, each, strict=True)]
+        if len(results[0]) != 5:
+            raise InputError(
+                "an env's step must return (observation, reward, terminated, truncated, info), "
+                "as in Gymnasium"
+            )
         observations, rewards, terminated, truncated, _ = zip(*results, strict=True)
         self.observations = list(observations)
         return (

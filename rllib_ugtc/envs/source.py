@@ -22,6 +22,7 @@ from rllib_ugtc.errors import InputError, unknown
 from rllib_ugtc.settings.reading import UNSAVED, number
 
 _CARTPOLE = "gymnasium.envs.classic_control.cartpole:CartPoleVectorEnv"
+_CONFIG_NAMES = ("config", "env_config", "cfg", "env_cfg", "context", "env_context", "ctx", "_")
 _OWN_ENVS = "For an env of your own, give `module:Id`, where importing the module registers it."
 
 
@@ -126,10 +127,8 @@ class EnvSource:
             self._check_config(self.maker.entry_point, "max_episode_steps")
             with quiet() if self.uses_pybullet else nullcontext():
                 return gym.make(self.maker, disable_env_checker=True, **self.config | extra)
-        parameters = list(inspect.signature(self.maker).parameters)
-        if isinstance(self.maker, type) and not any(
-            word in name for name in parameters[:1] for word in ("config", "cfg", "context")
-        ):
+        first = next(iter(inspect.signature(self.maker).parameters), None)
+        if isinstance(self.maker, type) and (first not in _CONFIG_NAMES or first in self.config):
             self._check_config(self.maker)
             env = self.maker(**self.config | extra)  # Gymnasium's convention, and below RLlib's
         else:
@@ -142,6 +141,9 @@ class EnvSource:
                 f"{self.name} is a {type(env).__name__}, not a single-agent gymnasium.Env; "
                 "multi-agent and vector envs are not supported here"
             )
+        for name in ("observation_space", "action_space"):
+            if not hasattr(env, name):
+                raise InputError(f"{self.name} has no {name}; set it in __init__")
         return env
 
     def _vectorized(self, count: int) -> VectorEnv | None:
@@ -164,7 +166,7 @@ class EnvSource:
         return entry(num_envs=count, **spec.kwargs | mode | self.config | limit)
 
     def _check_config(self, entry: Any, *also: str) -> None:
-        if not self.config or entry is None:
+        if entry is None:
             return
         with quiet():
             creator = load_env_creator(entry) if isinstance(entry, str) else entry
@@ -173,6 +175,11 @@ class EnvSource:
             for key in self.config:
                 if key not in (known := [*parameters, *also]):
                     raise unknown(f"env_config key for {self.name}", key, known)
+        given = self.config.keys() | getattr(self.maker, "kwargs", {})
+        for name, parameter in parameters.items():
+            named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+            if named and parameter.default is parameter.empty and name not in given:
+                raise InputError(f"{self.name} needs the argument '{name}'; give it in env_config")
 
 
 def check_brings_no_code(env: str, run: str | os.PathLike[str]) -> None:

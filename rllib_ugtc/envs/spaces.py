@@ -73,7 +73,7 @@ class _Leaf:
         batch = np.asarray(batch)
         if batch.shape[1:] != self.shape or not batch.ndim:
             where = "".join(f"[{key!r}]" for key in self.path)
-            raise ValueError(
+            raise InputError(
                 f"observation{where} has shape {batch.shape[1:]}, but its space has {self.shape}"
             )
         flat = batch.reshape(len(batch), -1)
@@ -81,7 +81,7 @@ class _Leaf:
             return flat.astype(np.float32)
         indices = flat.astype(np.int64) - self.start
         if ((indices < 0) | (indices >= self.counts)).any():
-            raise ValueError(f"a discrete observation lies outside its space: {batch.tolist()}")
+            raise InputError(f"a discrete observation lies outside its space: {batch.tolist()}")
         hot = np.zeros((len(batch), self.size), np.float32)
         hot[np.arange(len(batch))[:, None], indices + self.offsets] = 1
         return hot

@@ -175,6 +175,8 @@ class UGTC(checkpoints.Checkpointing, Algorithm):
         with self._exits:
             if self.recorder and self._whole:
                 self.recorder.save(self.progress)
+                if self.recorder.outdated(self.progress):  # training went on past `steps`
+                    self.finish()
 
     def snapshot(self, *, brief: bool = False) -> Checkpoint:
         """`brief` leaves out the replay and the envs."""

@@ -91,6 +91,8 @@ class UGTCConfig(AlgorithmConfig):
     _rl_module = _builder("rl_module")
 
     def environment(self, env: Any = None, **values: Any) -> Self:
+        if isinstance(more := values.get("env_config"), dict):  # entries add up, as in RLlib
+            values["env_config"] = self.given.get("env_config", {}) | more
         return self._environment(**values, **({} if env is None else {"env": env}))
 
     def rl_module(self, *, model_config: Any = None, **values: Any) -> Self:

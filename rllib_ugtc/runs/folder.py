@@ -1,6 +1,5 @@
 """A run folder, held by the one process that writes to it."""
 
-import fcntl
 import json
 import os
 import platform
@@ -12,22 +11,30 @@ from rllib_ugtc.errors import InputError
 from rllib_ugtc.runs import checkpoint
 from rllib_ugtc.runs.checkpoint import Checkpoint
 from rllib_ugtc.runs.curve import draw_curve
-from rllib_ugtc.runs.files import write_text
-from rllib_ugtc.runs.logs import Logs
+from rllib_ugtc.runs.files import hold_lock, write_text
+from rllib_ugtc.runs.logs import EVENTS, Logs
 from rllib_ugtc.settings.reading import to_yaml
 from rllib_ugtc.settings.schema import Settings
 
 CONFIG = "config.yaml"
 SUMMARY = "summary.json"
+CALIBRATION = "calibration.json"
+CALIBRATION_PICTURE = "calibration.png"
+MAPS = "maps.png"
 
 _LOCK = ".lock"
 _BEFORE_CONFIG = {_LOCK, f".{CONFIG}.partial"}  # all that a run killed in its first moment leaves
 _LIBRARIES = ("rllib-ugtc", "ray", "torch", "gymnasium", "numpy", "pybullet")
 
 
+def _is_run(path: Path) -> bool:
+    """A folder of the user's own may have a config.yaml too."""
+    return any((path / name).exists() for name in (_LOCK, EVENTS)) or bool(checkpoint.series(path))
+
+
 def check_unused(path: Path) -> None:
     if path.exists() and (not path.is_dir() or {f.name for f in path.iterdir()} - _BEFORE_CONFIG):
-        mend = f"continue it with `ugtc resume {path}`, or " if (path / CONFIG).exists() else ""
+        mend = f"continue it with `ugtc resume {path}`, or " if _is_run(path) else ""
         raise InputError(f"{path} already exists and is not empty; {mend}choose another folder")
 
 
@@ -36,29 +43,22 @@ class RunFolder:
 
     def __init__(self, path: Path, settings: Settings, *, resume: bool) -> None:
         self.path, self.settings = path, settings
-        try:
-            if not resume:
-                check_unused(path)
-            elif (path / SUMMARY).exists() and not checkpoint.series(path):
-                raise InputError(
-                    f"{path} is finished but has no checkpoint to go on from; put its "
-                    f"checkpoints back, or train into another folder with --config {path / CONFIG}"
-                )
-            path.mkdir(parents=True, exist_ok=True)
-            # The system drops this lock when the process ends, however it ends.
-            self._lock = os.open(path / _LOCK, os.O_CREAT | os.O_RDWR, 0o666)
-        except OSError as error:
-            raise InputError(f"cannot write to {path}: {error.strerror}") from None
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(self._lock)
-            raise InputError(f"another process is writing to {path}; let it finish") from None
+        if not (resume and _is_run(path)):
+            check_unused(path)
+        elif (path / SUMMARY).exists() and not checkpoint.series(path):
+            raise InputError(
+                f"{path} is finished but has no checkpoint to go on from; put its checkpoints "
+                f"back, or train into another folder with --config {path / CONFIG}"
+            )
+        if (lock := hold_lock(path / _LOCK)) is None:
+            raise InputError(f"another process is writing to {path}; let it finish")
+        self._lock = lock
 
     def begin(self, env_steps: int) -> None:
         """Start recording at `env_steps`, forgetting whatever lies beyond."""
         write_text(self.path / CONFIG, to_yaml(self.settings.as_dict()))
-        (self.path / SUMMARY).unlink(missing_ok=True)
+        for outdated in (SUMMARY, CALIBRATION, CALIBRATION_PICTURE, MAPS):
+            (self.path / outdated).unlink(missing_ok=True)
         for draft in self.path.glob("checkpoints/.*"):  # of a save that was killed
             if draft.name.startswith(".tmp") or draft.suffix == ".partial":
                 draft.unlink()

@@ -56,6 +56,11 @@ class Recorder:
             self.folder.save(self.snapshot())
             self.saved_steps, self.saved_time = progress.env_steps, time.monotonic()
 
+    def outdated(self, progress: Progress) -> bool:
+        """Whether the folder has a summary, and it is of an earlier policy."""
+        concluded = self.following and self.summary and self.summary["env_steps"]
+        return bool(concluded) and concluded != progress.env_steps
+
     def conclude(self, progress: Progress, score: Score) -> dict[str, Any]:
         """`score` is the final policy's, on fresh episodes."""
         names = ("env_steps", "train_seconds", "wall_seconds")

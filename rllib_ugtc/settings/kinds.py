@@ -41,6 +41,8 @@ def _schedule(value: Any) -> float | Points | Decay:
     def moment(item: Any) -> int | str:
         if isinstance(item, str) and item.endswith("%"):
             return f"{amount(item[:-1]):g}%"
+        if 0 < amount(item) < 1:
+            raise ValueError
         return round(amount(item))
 
     try:
@@ -62,6 +64,8 @@ def _ordered(value: Any) -> Any:
         if len({type(when) for when in later}) > 1:
             raise ValueError("must give its times all in steps or all in percent")
         times = [_position(when, 100) for when, _ in value]
+        if later and later[-1] == 1:
+            raise ValueError("ends at env step 1; for the end of training, write 100%")
         if not times or times != sorted(set(times)):
             raise ValueError("must list one or more [when, value] points in order of time")
     return value

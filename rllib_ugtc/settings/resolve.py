@@ -70,6 +70,24 @@ def _meant(name: str, value: Any) -> Any:
     return value.lower() if value.lower() in options else value
 
 
+def setting_of(name: Any) -> Any:
+    """`env_config.size` is one entry of the setting `env_config`."""
+    return "env_config" if str(name).startswith("env_config.") else name
+
+
+def _gathered(given: Mapping[str, Any]) -> dict[str, Any]:
+    whole = {name: value for name, value in given.items() if setting_of(name) == name}
+    entries = {name.partition(".")[2]: value for name, value in given.items() if name not in whole}
+    if entries and isinstance(whole.get("env_config", {}), dict):
+        whole["env_config"] = whole.get("env_config", {}) | entries
+    return whole
+
+
+def reason_of(error: ValidationError) -> str:
+    """pydantic's first complaint, as the end of a sentence."""
+    return error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input should", "must")
+
+
 def resolve(
     given: Mapping[str, Any], *, preset: bool = True, sources: Mapping[str, str] | None = None
 ) -> Settings:
@@ -79,6 +97,7 @@ def resolve(
         source = (sources or {}).get(str(name))
         return InputError(f"{source}: {message}" if source else str(message))
 
+    given = _gathered(given)
     name: Any = "method"
     try:
         method = Method.parse(given.get(name, Settings.model_fields[name].default))
@@ -111,7 +130,7 @@ def resolve(
         return Settings.model_validate(values | {"minibatch_size": size and min(size, rollout)})
     except ValidationError as error:
         first = error.errors()[0]
-        reason = first["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        reason = reason_of(error)
         if not first["loc"]:
             raise blame(reason.partition("=")[0], reason) from None
         name = first["loc"][0]

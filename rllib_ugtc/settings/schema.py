@@ -146,6 +146,10 @@ class Settings(BaseModel):
                 f"num_learners={self.num_learners} exceeds the steps in a minibatch; "
                 "lower it or raise minibatch_size"
             )
+        if self.gate != "constant" and self.gate_constant != GateSpec.gate_constant:
+            raise ValueError(
+                f"gate_constant={self.gate_constant} needs gate=constant; set that too"
+            )
         if self.overlap_sampling and not self.num_env_runners:
             raise ValueError("overlap_sampling=true needs remote runners; raise num_env_runners")
         if isinstance(self.lr, dict) and isinstance(self.critic_lr, dict):

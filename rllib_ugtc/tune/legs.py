@@ -17,12 +17,11 @@ from typing import Any
 
 from rllib_ugtc.runs import checkpoint
 from rllib_ugtc.runs.files import replacing
-from rllib_ugtc.runs.folder import SUMMARY
+from rllib_ugtc.runs.folder import CALIBRATION, SUMMARY
 from rllib_ugtc.settings.schema import Settings, applies
 from rllib_ugtc.tune.plan import Trial
 from rllib_ugtc.tune.storage import Mirror, Storage
 
-CALIBRATION = "calibration.json"
 ERROR = "error.txt"
 
 

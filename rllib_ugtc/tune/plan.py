@@ -5,6 +5,7 @@ import math
 import re
 import zlib
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import product
 from statistics import fmean
@@ -12,13 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from rllib_ugtc.envs import spaces
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.settings.method import Method
-from rllib_ugtc.settings.resolve import resolve
+from rllib_ugtc.settings.resolve import resolve, setting_of
 from rllib_ugtc.settings.schema import Settings, applies
 from rllib_ugtc.tune.space import Dimension
-from rllib_ugtc.tune.sweep_file import MAX_TRIALS, SweepFile, blaming, setting_of
+from rllib_ugtc.tune.sweep_file import MAX_TRIALS, SweepFile, blaming
 
 # An evaluation can take as long as 10,000 steps of training, so short trials get fewer.
 STEPS_PER_EVALUATION = 200_000
@@ -173,13 +175,8 @@ class Arm:
         return np.random.default_rng([self.file.search_seed, zlib.crc32(repr(purpose).encode())])
 
     def resolve(self, values: dict[str, Any]) -> Settings:
-        given: dict[str, Any] = {"method": self.method, "env": self.env}
         layers = _belonging(self.file.common, self.method) | self.variant | values
-        for name, value in sorted(layers.items()):
-            if (setting := setting_of(name)) != name and isinstance(given.get(setting, {}), dict):
-                given[setting] = given.get(setting, {}) | {name.partition(".")[2]: value}
-            elif setting == name:
-                given[name] = value
+        given = {"method": self.method, "env": self.env} | layers
         sources = dict.fromkeys(layers, "settings")
         sources |= dict.fromkeys(self.variant, f"variants: {self.label}")
         settings = resolve(given, sources=sources | dict.fromkeys(values, "search"))
@@ -220,7 +217,7 @@ def plan(file: SweepFile) -> list[Arm]:
                     "num_samples, shorten a list, or split the sweep"
                 )
     folders: dict[str, Candidate] = {}
-    env_configs: dict[tuple[str, str], dict[str, Any]] = {}
+    cases: dict[tuple[str, str], dict[tuple[str, bool], Settings]] = {}
     for arm in arms:
         checked = arm.extremes()
         arm.populate()
@@ -231,11 +228,22 @@ def plan(file: SweepFile) -> list[Arm]:
                     f"variants: '{other.label}' and '{candidate.label}' would share the folder "
                     f"{candidate.folder}; rename one"
                 )
-        env_configs |= {(s.env, repr(s.env_config)): s.env_config for s in checked}
+        for s in checked:
+            cases.setdefault((s.env, repr(s.env_config)), {})[s.method, s.use_sde] = s
     with blaming("envs"):
-        for (env, _), config in env_configs.items():
-            EnvSource.find(env, config)
+        for on_one_env in cases.values():
+            _check_env(list(on_one_env.values()))
     return arms
+
+
+def _check_env(cases: list[Settings]) -> None:
+    """Build the env that they share, and an agent of each for it."""
+    from rllib_ugtc.agent import Agent  # the report imports this module, and needs no torch
+
+    with closing(EnvSource.find(cases[0].env, cases[0].env_config).batch(1)) as envs:
+        own = envs.single_observation_space, envs.single_action_space
+    for settings in cases:
+        Agent(settings, *map(spaces.describe, own))
 
 
 def describe(values: dict[str, Any]) -> str:

@@ -1,6 +1,5 @@
 """A sweep's folder, local or behind a URI, through pyarrow.fs."""
 
-import fcntl
 import json
 import os
 import posixpath
@@ -14,7 +13,7 @@ from pathlib import Path
 from pyarrow import fs
 
 from rllib_ugtc.errors import InputError
-from rllib_ugtc.runs.files import replacing
+from rllib_ugtc.runs.files import hold_lock, replacing
 
 LOCK = ".sweep.lock"
 MARK = ".sweep.mark"
@@ -88,16 +87,9 @@ class Storage:
 
     @contextmanager
     def _lock(self) -> Iterator[None]:
+        if (lock := hold_lock(Path(self._at(LOCK)))) is None:
+            raise self._taken("let it finish")
         try:
-            Path(self._root).mkdir(parents=True, exist_ok=True)
-            lock = os.open(self._at(LOCK), os.O_CREAT | os.O_RDWR, 0o666)
-        except OSError as error:
-            raise InputError(f"cannot write to {self.location}: {error.strerror}") from None
-        try:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise self._taken("let it finish") from None
             yield
         finally:
             os.close(lock)

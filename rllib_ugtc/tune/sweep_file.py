@@ -12,7 +12,7 @@ from rllib_ugtc.errors import InputError, unknown
 from rllib_ugtc.settings.kinds import Float, Int, Listed
 from rllib_ugtc.settings.method import METHODS, Method
 from rllib_ugtc.settings.reading import number, read_mapping
-from rllib_ugtc.settings.resolve import check_name
+from rllib_ugtc.settings.resolve import check_name, reason_of, setting_of
 from rllib_ugtc.settings.schema import Settings, applies
 from rllib_ugtc.tune.space import Dimension
 
@@ -207,11 +207,6 @@ def blaming(place: object) -> Iterator[None]:
         raise InputError(f"{place}: {error}") from None
 
 
-def setting_of(name: str) -> str:
-    """`env_config.size` is one entry of the setting `env_config`."""
-    return "env_config" if name.startswith("env_config.") else name
-
-
 def _check_setting(name: str, methods: list[str]) -> None:
     if name in _OWN_KEYS:
         raise InputError(f"{name} does not go here; list it under `{_OWN_KEYS[name]}:`")
@@ -232,5 +227,5 @@ def _explained(error: ValidationError) -> InputError:
     reason = {
         "dict_type": "must be lines of the form `name: value`",
         "too_short": "must list one or more",
-    }.get(first["type"], first["msg"].removeprefix("Value error, ").replace("Input should", "must"))
+    }.get(first["type"], reason_of(error))
     return InputError(f"{key}: {first['input']!r:.80} {reason}")

@@ -13,9 +13,9 @@ from pyarrow import csv
 from pydantic import ValidationError
 
 from rllib_ugtc.errors import InputError
-from rllib_ugtc.runs.folder import CONFIG, SUMMARY
+from rllib_ugtc.runs.folder import CALIBRATION, CONFIG, SUMMARY
 from rllib_ugtc.runs.logs import TABLE
-from rllib_ugtc.tune.legs import CALIBRATION, ERROR
+from rllib_ugtc.tune.legs import ERROR
 from rllib_ugtc.tune.manifest import FORMAT_VERSION, MANIFEST
 from rllib_ugtc.tune.report.folder import Folder
 from rllib_ugtc.tune.report.trial import Calibration, Identity, Listing, Status, Summary, Trial
