@@ -20,10 +20,12 @@ TASKS: dict[str, tuple[str, dict[str, Any]]] = {
     "SparseGrid": ("a2c", {"env": "SparseGrid-v0"}),
     "Pendulum": ("ppo", {"env": "Pendulum-v1", "steps": "100k"}),
     "Acrobot": ("ppo", {"env": "Acrobot-v1", "steps": "100k"}),
+    "Taxi": ("ppo", {"env": "Taxi-v3", "steps": "100k"}),
     # No default was tuned on these.
     "FrozenLake": ("ppo", {"env": "FrozenLake-v1", "steps": "100k"}),
-    "Taxi": ("ppo", {"env": "Taxi-v3", "steps": "100k"}),
     "Reacher": ("ppo", {"env": "ReacherBulletEnv-v0", "steps": "200k"}),
+    "CliffWalking": ("ppo", {"env": "CliffWalking-v1", "steps": "100k"}),
+    "CartPole": ("ppo", {"env": "CartPole-v1", "steps": "50k"}),
 }
 
 

@@ -2,9 +2,10 @@
 
 The pool gives a value everywhere, and a spread. The ledger measures, in each cell, how far the
 pool's mean lies from the returns that followed. An interval is centred on the pool's mean plus
-that measured error, as far as it is trusted, and its variance has three parts:
+that measured error, as far as it is trusted, and its variance has four parts:
 
 - what is left of the doubt about the cell's error, which shrinks with the cell's visits;
+- the error that time limits keep the ledger from seeing;
 - the change of value with the policy, over the time that the ledger covers;
 - the change of the error between the cell's anchor and the observation, if the two differ.
 """
@@ -136,6 +137,10 @@ class Beliefs:
         worth = lengths.sum() / errors.redundancy.clamp_min(1)
         luck = (spread * population / worth).minimum(errors.noise)
         self.variance = luck.lerp(errors.noise, trust) + errors.drift_variance
+        # At time limits the returns lean on the critic, which hides that share of its error.
+        guessed = (ledger.guessed[blocks].sum() / lengths.sum()).clamp_max(0.9)
+        shown = (counts * errors.mean).sum() / counts.sum()
+        self.variance += (shown * guessed / (1 - guessed)).square()
 
         # How fast the error changes from place to place shows between neighbouring anchors.
         distances = torch.cdist(self.anchors, self.anchors).fill_diagonal_(torch.inf)

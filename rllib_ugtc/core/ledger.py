@@ -22,6 +22,7 @@ class Ledger(nn.Module):
     anchors: Tensor  # [cells, features], raw
     placed_at: Tensor  # [cells]: the iteration, from 1; 0 while a cell is vacant
     opened_at: Tensor  # [blocks]: likewise
+    guessed: Tensor  # [blocks]: how many returns' worth the critic stood in for, at time limits
     # Each is [blocks, cells].
     visits: Tensor
     totals: Tensor  # of returns, each carried to the anchor along the critic's slope
@@ -33,6 +34,7 @@ class Ledger(nn.Module):
         self.register_buffer("anchors", torch.zeros(cells, features))
         self.register_buffer("placed_at", torch.zeros(cells, dtype=torch.int64))
         self.register_buffer("opened_at", torch.zeros(BLOCKS, dtype=torch.int64))
+        self.register_buffer("guessed", torch.zeros(BLOCKS, dtype=torch.float64))
         for name in ("visits", "totals", "squares"):
             self.register_buffer(name, torch.zeros(BLOCKS, cells, dtype=torch.float64))
 
@@ -102,6 +104,8 @@ class Bookkeeper(nn.Module):
         # Episodes start afresh when a runner is replaced; what was owed to the old ones lapses.
         self.owed *= (observations[0] == self.last_seen).all(1, keepdim=True)
         ledger.totals[block] += (errors[0] + values[0] - self.guess).double() @ self.owed
+        cut = discounted_sums(gamma * rollout.steps.truncated[:, :envs].double(), continues, gamma)
+        ledger.guessed[block] += cut.sum() + cut[0] @ self.owed.sum(1)
         reach = torch.zeros_like(errors, dtype=torch.float64)
         reach[-1] = gamma * continues[-1]
         reach = discounted_sums(reach, continues, gamma)  # the guess's weight in each return
@@ -117,6 +121,7 @@ class Bookkeeper(nn.Module):
         block = times.index(min(times))
         ledger.opened_at[block] = iteration
         ledger.visits[block] = ledger.totals[block] = ledger.squares[block] = 0
+        ledger.guessed[block] = 0
         return block, True
 
     def _cells(self, model: Policy, points: Tensor, iteration: int, recycle: bool) -> Tensor:
