@@ -105,6 +105,11 @@ def test_totals_are_whole_returns_however_rollouts_cut_them_and_critics_change(
     assert by_state(ledger, ledger.totals) == pytest.approx(expected, abs=1e-3)
     assert by_state(ledger, ledger.visits) == Counter(data.states[:-1].flatten().tolist())
 
+    # The weight of the guesses at time limits is the return of a reward of gamma at each.
+    data.rewards = gamma * data.truncated
+    at_limits = sum(whole_returns(data, gamma, lambda *_: torch.zeros(())).values())
+    assert ledger.guessed.sum() == pytest.approx(at_limits, abs=1e-3)
+
 
 def test_nothing_is_owed_to_episodes_that_a_replaced_runner_dropped():
     first, second, keeper = experience(0, 0.1), experience(1, 0.1), keeper_of()
