@@ -27,11 +27,10 @@ CartPole-v1:
   ppo:
     steps: 100k
     num_envs_per_env_runner: 16
-    rollout_fragment_length: 32
-    num_epochs: 10
+    rollout_fragment_length: 64
     gamma: 0.98
     lambda_: 0.8
-    lr: [[0, 1e-3], [100%, 5e-5]]
+    lr: [[0, 1e-3], [60%, 1e-4], [100%, 1e-5]]
     clip_param: [[0, 0.2], [100%, 0.02]]
   a2c:
     steps: 300k
