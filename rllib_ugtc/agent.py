@@ -123,8 +123,8 @@ class Agent:
         load_arrays(evidence, self.evidence)
         if not evidence.suffices():
             raise InputError(
-                f"this run is too short for value intervals; they need {MIN_BLOCKS} iterations of "
-                "learning, and many more to be narrow"
+                f"this run is too short for value intervals, which need {MIN_BLOCKS} iterations of "
+                "learning and many more to be narrow; train it for longer"
             )
         return Beliefs(self.model, evidence, settings.pseudo_population)
 

@@ -33,7 +33,7 @@ def size(module):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     path = tmp_path_factory.mktemp("intervals")
-    with trained(40, "ugtc-lt-ppo", Follow, **CHAIN) as algorithm:
+    with trained(40, "ugtc-lt-ppo", Follow, **CHAIN | {"gamma": 0.5, "lr": 0.0}) as algorithm:
         algorithm.save_to_path(path)
         return algorithm.agent(), path
 

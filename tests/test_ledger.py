@@ -167,3 +167,12 @@ def test_each_observation_is_its_own_nearest_far_from_the_origin():
     """As observations lie when they are not normalised."""
     anchors = 1000 + torch.arange(50.0)[:, None] / 10
     assert nearest(anchors, anchors).tolist() == list(range(50))
+
+
+def test_a_late_correction_stands_in_a_block_where_its_cell_was_visited():
+    data, keeper = experience(0, 0.0), keeper_of()
+    data.states[1:] = data.reached[:] = 1
+    data.states[0] = 0
+    for t in range(LENGTH):  # each of these early iterations opens a block
+        enter(keeper, critic(lambda states: states, 0.99), data, t, t + 1, iteration=t + 1)
+        assert keeper.ledger.totals[keeper.ledger.visits == 0].abs().max() == 0

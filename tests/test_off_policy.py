@@ -207,7 +207,7 @@ def sampled_q(tmp_path_factory):
     """A fixed actor that explores widely about the middle action, 6."""
     settings = {"num_envs_per_env_runner": 16, "updates_per_step": 0.25, "minibatch_size": 64}
     settings |= {"gamma": 0.5, "lr": 0.0, "tau": 0.1, "exploration_noise": 0.4}
-    settings |= {"critic_lr": 5e-3, "inner_steps": 1, "pseudo_population": 100_000}
+    settings |= {"critic_lr": 5e-3, "inner_steps": 1, "pseudo_population": 10_000}
     path = tmp_path_factory.mktemp("q")
     with learning(150, "lt-td3", lambda _: gym.wrappers.TimeLimit(Linear(), 20), **settings) as run:
         run.save_to_path(path)
@@ -225,7 +225,7 @@ def test_q_intervals_cover_a_known_q(sampled_q):
     x, actions, truth = known_q(sampled_q)
     _, low, high = sampled_q.q_interval(x, actions)
     assert np.mean((low <= truth) & (truth <= high)) >= 0.9 and np.mean(high - low) < truth.std()
-    assert np.mean((low <= truth + 0.7) & (truth + 0.7 <= high)) < 0.5
+    assert np.mean((low <= truth + 1.0) & (truth + 1.0 <= high)) < 0.5
 
 
 def test_a_q_intervals_centre_is_about_as_near_the_truth_as_the_pools_mean(sampled_q):

@@ -275,7 +275,7 @@ def test_a_run_behind_a_uri_is_sent_at_each_checkpoint(tmp_path):
 
 
 def test_calibration_can_be_added_without_training_again(tmp_path):
-    keys = parse_yaml("{methods: [a2c, lt-a2c], envs: IndoorEscape-v0, seeds: 1, steps: 64}", "")
+    keys = parse_yaml("{methods: [a2c, lt-a2c], envs: IndoorEscape-v0, seeds: 1, steps: 1024}", "")
     keys["settings"] = TINY
     drive(begin(tmp_path, **keys), train)
     run = tmp_path / "IndoorEscape-v0/lt-a2c/seed0"

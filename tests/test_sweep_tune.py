@@ -30,7 +30,10 @@ class Spy(CartPoleEnv):
     def __init__(self, notes, fault=None):
         super().__init__()
         self.notes, self.fault, self.steps = pathlib.Path(notes), fault, 0
+
+    def reset(self, **options):  # the driver builds one too, as a check, and never runs it
         (self.notes / f"pid{os.getpid()}").touch()
+        return super().reset(**options)
 
     def step(self, action):
         self.steps += 1

@@ -64,7 +64,8 @@ def measure_errors(visits: Tensor, totals: Tensor, squares: Tensor, times: Tenso
     age = (visits * times[:, None]).sum(0) / count
     offsets = times[:, None] - age
     leverage = (visits * offsets.square()).sum(0) + 1e-6
-    slope = (offsets * (totals - visits * mean)).sum(0) / leverage
+    spanning = (visits > 0).sum(0) > 1
+    slope = (offsets * (totals - visits * mean)).sum(0) / leverage * spanning
     scatter = (totals - visits * (mean + slope * offsets)).square().sum(0)
 
     # `per_visit` is the variance that one visit adds to a cell's total. The line took two degrees
@@ -79,8 +80,7 @@ def measure_errors(visits: Tensor, totals: Tensor, squares: Tensor, times: Tenso
     per_visit = (freedom * own + POOLED_BLOCKS * pooled) / (freedom + POOLED_BLOCKS) + 1e-30
 
     slope_noise = per_visit / leverage
-    spanning = leverage > 1e-4
-    steepness = _excess_variance(slope * spanning, slope_noise, torch.ones_like(slope), 0)
+    steepness = _excess_variance(slope, slope_noise, torch.ones_like(slope), 0)
     trust = steepness / (steepness + slope_noise)
     drift = -age * trust * slope
     return Errors(

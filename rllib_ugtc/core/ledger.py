@@ -94,6 +94,13 @@ class Bookkeeper(nn.Module):
         block, fresh = self._block(iteration)
         cells = self._cells(model, points, iteration, recycle=fresh)
 
+        # Episodes start afresh when a runner is replaced; what was owed to the old ones lapses.
+        self.owed *= (observations[0] == self.last_seen).all(1, keepdim=True)
+        # A correction goes with its cell's latest visit, and so leaves the ledger when that does.
+        correction = (errors[0] + values[0] - self.guess).double() @ self.owed
+        when, latest = ((ledger.visits > 0) * ledger.opened_at[:, None]).max(0, keepdim=True)
+        ledger.totals.scatter_add_(0, latest, correction * (when > 0))
+
         visited, where = cells.unique(return_inverse=True)
         at_anchors = model.value(ledger.anchors[visited])
         flat = errors.flatten().double()
@@ -101,9 +108,6 @@ class Bookkeeper(nn.Module):
         ledger.totals[block].index_add_(0, cells, flat + at_anchors[where])
         ledger.squares[block].index_add_(0, cells, flat.square())
 
-        # Episodes start afresh when a runner is replaced; what was owed to the old ones lapses.
-        self.owed *= (observations[0] == self.last_seen).all(1, keepdim=True)
-        ledger.totals[block] += (errors[0] + values[0] - self.guess).double() @ self.owed
         cut = discounted_sums(gamma * rollout.steps.truncated[:, :envs].double(), continues, gamma)
         ledger.guessed[block] += cut.sum() + cut[0] @ self.owed.sum(1)
         reach = torch.zeros_like(errors, dtype=torch.float64)

@@ -12,6 +12,8 @@ from rllib_ugtc.settings.method import METHODS, Method
 from rllib_ugtc.settings.reading import parse_yaml
 from rllib_ugtc.settings.schema import Settings, applies
 
+_FALSE = ("false", "f", "no", "n", "off", "0")  # as pydantic reads them
+
 # Names from stock RLlib and Stable-Baselines3 whose nearest spelling here would mislead.
 _BATCH = "the batch is num_envs_per_env_runner × rollout_fragment_length for each runner"
 _NO_KL = "the objective has no KL penalty; clip_param limits the step"
@@ -113,6 +115,13 @@ def resolve(
                 raise InputError(f"{name} belongs to {owners}, not to {method}; {mend}")
     except InputError as error:
         raise blame(name, error) from None
+
+    if str(given.get("preconditioned")).lower() in _FALSE and "critic_lr" not in given:
+        raise blame(
+            "preconditioned",
+            "preconditioned=false has no step size that suits every task; set critic_lr, "
+            "starting near 1e-5",
+        )
 
     task = str(given.get("env", "")).rpartition(":")[2]
     inherited = presets()["default"].get(method.backbone, {})

@@ -159,11 +159,6 @@ class Settings(BaseModel):
                     f"critic_lr={self.critic_lr} has power α={alpha:g} and lr has β={beta:g}; "
                     "convergence needs 0 < β ≤ α ≤ min(1, 2β)"
                 )
-        if not self.preconditioned and "critic_lr" not in self.model_fields_set:
-            raise ValueError(
-                "preconditioned=false has no step size that suits every task; set critic_lr, "
-                "starting near 1e-5"
-            )
         return self
 
     def _check_off_policy(self) -> None:
