@@ -29,7 +29,6 @@ CartPole-v1:
     num_envs_per_env_runner: 16
     rollout_fragment_length: 64
     gamma: 0.98
-    lambda_: 0.8
     lr: [[0, 1e-3], [60%, 1e-4], [100%, 1e-5]]
     clip_param: [[0, 0.2], [100%, 0.02]]
   a2c:
@@ -40,8 +39,14 @@ Pendulum-v1:
     steps: 200k
     gamma: 0.9
   a2c:
-    steps: 500k
+    steps: 1M
+    num_envs_per_env_runner: 8
     gamma: 0.9
+    lambda_: 0.9
+    lr: [[0, 7e-4], [100%, 2e-5]]
+    use_sde: true
+    sde_sample_freq: 8
+    log_std_init: -2
   sac: &pendulum
     steps: 20k
     evaluation_duration: 50
