@@ -99,7 +99,7 @@ def test_long_trials_are_evaluated_on_the_way_and_short_ones_are_not():
         )
 
     assert [evaluations(f"steps: {n}") for n in ("100k", "1M", "50M")] == [None, 5, 10]
-    assert evaluations("steps: 5120\nsettings: {evaluation_interval: 1}") == 10
+    assert evaluations("steps: 10240\nsettings: {evaluation_interval: 1}") == 10
 
 
 @pytest.mark.parametrize(
