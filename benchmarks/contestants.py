@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
+import numpy as np
 
 from benchmarks.workloads import Workload
 
@@ -13,6 +14,15 @@ from benchmarks.workloads import Workload
 class Trainer(NamedTuple):
     iterate: Callable[[], int]  # samples and learns once; returns the env steps taken so far
     envs: Any  # the batch of envs, whose first `step` ends start-up
+
+
+def _pendulum_in_parts() -> gym.Env:
+    env, box = gym.make("Pendulum-v1", disable_env_checker=True), gym.spaces.Box
+    space = gym.spaces.Dict(angle=box(-1, 1, (2,)), speed=box(-8, 8, (1,)))
+    return gym.wrappers.TransformObservation(env, lambda o: {"angle": o[:2], "speed": o[2:]}, space)
+
+
+gym.register("DictPendulum-v0", _pendulum_in_parts)
 
 
 def _make_env(name: str) -> gym.Env:
@@ -49,21 +59,19 @@ def _stepping(algorithm: Any) -> Iterator[Trainer]:
         algorithm.stop()
 
 
-def ours(method: str, workload: Workload, seed: int) -> AbstractContextManager[Trainer]:
-    from rllib_ugtc import UGTCConfig
+def our_settings(method: str, workload: Workload, seed: int) -> dict[str, Any]:
     from rllib_ugtc.settings.method import Method
     from rllib_ugtc.settings.schema import applies
 
     parts = Method.parse(method)
     settings = _rllib_settings(workload) | {
         "lambda_": workload.lambda_,
-        "inner_steps": workload.inner_steps,
-        "fcnet_hiddens": workload.hiddens,
+        "fcnet_hiddens": list(workload.hiddens),
         "fcnet_activation": workload.activation,
-        "normalize_observations": True,
-        "normalize_returns": True,
         "seed": seed,
     }
+    if parts.backbone == "a2c":
+        settings |= {"clip_param": None}
     if "off_policy" in parts.traits:
         settings |= {
             "updates_per_step": workload.epochs,
@@ -71,36 +79,45 @@ def ours(method: str, workload: Workload, seed: int) -> AbstractContextManager[T
             "replay_capacity": workload.replay_capacity,
             "tau": workload.tau,
             "exploration_noise": workload.exploration_noise,
-            "num_q_networks": 2,
-            "policy_delay": 2,
             "grad_clip": None,
         }
+    return {name: value for name, value in settings.items() if applies(name, parts)}
+
+
+def ours(method: str, workload: Workload, seed: int) -> AbstractContextManager[Trainer]:
+    from rllib_ugtc import UGTCConfig
+
     config = UGTCConfig(method, preset=False).environment(workload.env)
-    config.training(**{name: value for name, value in settings.items() if applies(name, parts)})
-    return _stepping(config.build_algo())
+    return _stepping(config.training(**our_settings(method, workload, seed)).build_algo())
 
 
 @contextmanager
-def _sb3(name: str, workload: Workload, seed: int, **settings: Any) -> Iterator[Trainer]:
-    import stable_baselines3
+def stable_baselines(library: str, backbone: str, workload: Workload, seed: int) -> Iterator[Trainer]:
+    """`library` is `sb3`, or `sbx`: its twin on JAX."""
     from stable_baselines3.common.logger import Logger
     from stable_baselines3.common.vec_env import DummyVecEnv
-    from torch import nn
+
+    if library == "sbx":
+        import sbx as algorithms
+        from flax.linen import relu, tanh
+    else:
+        import stable_baselines3 as algorithms
+        from torch.nn import ReLU as relu
+        from torch.nn import Tanh as tanh
 
     envs = DummyVecEnv([partial(_make_env, workload.env)] * workload.envs)
-    model = getattr(stable_baselines3, name)(
-        "MlpPolicy",
+    model = getattr(algorithms, backbone.upper())(
+        "MultiInputPolicy" if isinstance(envs.observation_space, gym.spaces.Dict) else "MlpPolicy",
         envs,
-        batch_size=workload.minibatch,
         learning_rate=workload.lr,
         gamma=workload.gamma,
         policy_kwargs={
             "net_arch": list(workload.hiddens),
-            "activation_fn": {"tanh": nn.Tanh, "relu": nn.ReLU}[workload.activation],
+            "activation_fn": {"tanh": tanh, "relu": relu}[workload.activation],
         },
         device="cpu",
         seed=seed,
-        **settings,
+        **_sb3_settings(backbone, workload, envs.action_space),
     )
     model.set_logger(Logger(None, []))
 
@@ -114,44 +131,33 @@ def _sb3(name: str, workload: Workload, seed: int, **settings: Any) -> Iterator[
         envs.close()
 
 
-def sb3_ppo(workload: Workload, seed: int) -> AbstractContextManager[Trainer]:
-    return _sb3(
-        "PPO",
-        workload,
-        seed,
-        n_steps=workload.length,
-        n_epochs=workload.epochs,
-        gae_lambda=workload.lambda_,
-        clip_range=workload.clip,
-        max_grad_norm=workload.grad_clip,
-        vf_coef=workload.value_weight,
-    )
+def _sb3_settings(backbone: str, workload: Workload, actions: gym.Space) -> dict[str, Any]:
+    from stable_baselines3.common.noise import NormalActionNoise
 
-
-def _sb3_replay(workload: Workload) -> dict[str, Any]:
-    return {
+    if backbone in ("ppo", "a2c"):
+        on_policy = {
+            "n_steps": workload.length,
+            "gae_lambda": workload.lambda_,
+            "max_grad_norm": workload.grad_clip,
+            "vf_coef": workload.value_weight,
+        }
+        ppo = {
+            "batch_size": workload.minibatch,
+            "n_epochs": workload.epochs,
+            "clip_range": workload.clip,
+        }
+        return on_policy | (ppo if backbone == "ppo" else {})
+    off_policy = {
+        "batch_size": workload.minibatch,
         "train_freq": workload.length,
-        "gradient_steps": workload.epochs * workload.batch,
+        "gradient_steps": round(workload.epochs * workload.batch),
         "learning_starts": workload.random_steps,
         "buffer_size": workload.replay_capacity,
         "tau": workload.tau,
     }
-
-
-def sb3_sac(workload: Workload, seed: int) -> AbstractContextManager[Trainer]:
-    return _sb3("SAC", workload, seed, **_sb3_replay(workload))
-
-
-@contextmanager
-def sb3_td3(workload: Workload, seed: int) -> Iterator[Trainer]:
-    import numpy as np
-    from stable_baselines3.common.noise import NormalActionNoise
-
-    with _make_env(workload.env) as env:
-        zeros = np.zeros(env.action_space.shape)
+    zeros = np.zeros(actions.shape)
     noise = NormalActionNoise(zeros, zeros + workload.exploration_noise)
-    with _sb3("TD3", workload, seed, action_noise=noise, **_sb3_replay(workload)) as trainer:
-        yield trainer
+    return off_policy | ({} if backbone == "sac" else {"action_noise": noise})
 
 
 @contextmanager
@@ -199,13 +205,9 @@ def rllib_ppo(workload: Workload, seed: int) -> Iterator[Trainer]:
         ray.shutdown()
 
 
-CONTESTANTS: dict[str, Callable[[Workload, int], AbstractContextManager[Trainer]]] = {
-    **{
-        method: partial(ours, method)
-        for method in ("ppo", "ugtc-ppo", "lt-ppo", "sac", "ugtc-sac", "td3", "ugtc-td3")
-    },
-    "sb3-ppo": sb3_ppo,
-    "sb3-sac": sb3_sac,
-    "sb3-td3": sb3_td3,
-    "rllib-ppo": rllib_ppo,
-}
+def enter(name: str, workload: Workload, seed: int) -> AbstractContextManager[Trainer]:
+    """`name` is one of our methods, `rllib-ppo`, or `sb3-` or `sbx-` and a backbone."""
+    library, _, backbone = name.partition("-")
+    if library in ("sb3", "sbx"):
+        return stable_baselines(library, backbone, workload, seed)
+    return rllib_ppo(workload, seed) if library == "rllib" else ours(name, workload, seed)

@@ -7,12 +7,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, Workload
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
@@ -48,11 +49,32 @@ def _pin(core: int) -> None:
             os.sched_setaffinity(int(thread.name), {core})
 
 
+def warm_up(iterate: Callable[[], int], workload: Workload) -> int:
+    """Go past any random steps and one iteration of learning. Gives the env steps so far."""
+    while (steps := iterate()) < workload.random_steps + workload.batch:
+        pass
+    return steps
+
+
+def speed(iterate: Callable[[], int], workload: Workload, before: int) -> tuple[float, int]:
+    """Env steps a second from `before` steps on, and the steps at the end."""
+    start, iterations, seconds = time.perf_counter(), 0, 0.0
+    while iterations < workload.iterations or seconds < workload.seconds:
+        steps = iterate() - before
+        iterations, seconds = iterations + 1, time.perf_counter() - start
+    wanted = iterations * workload.batch
+    if not wanted <= steps <= 1.02 * wanted:  # stock RLlib overshoots by a few steps
+        raise RuntimeError(f"{steps} env steps were taken in place of {wanted}")
+    return steps / seconds, before + steps
+
+
 def _run(name: str, contestant: str, seed: int, core: int, launched: float) -> Measurement:
-    from benchmarks.contestants import CONTESTANTS
+    from benchmarks.contestants import enter
 
     workload, first_step = WORKLOADS[name], 0.0
-    with CONTESTANTS[contestant](workload, seed) as (iterate, envs):
+    if contestant.startswith("sbx"):  # JAX sizes its thread pools by the cores that it finds
+        _pin(core)
+    with enter(contestant, workload, seed) as (iterate, envs):
 
         def step_once(actions: Any) -> Any:
             nonlocal first_step
@@ -62,17 +84,9 @@ def _run(name: str, contestant: str, seed: int, core: int, launched: float) -> M
 
         envs.step = step_once
         _pin(core)
-        while (before := iterate()) < workload.random_steps + workload.batch:
-            pass
-        start, iterations, seconds = time.perf_counter(), 0, 0.0
-        while iterations < workload.iterations or seconds < workload.seconds:
-            steps = iterate() - before
-            iterations, seconds = iterations + 1, time.perf_counter() - start
-    wanted = iterations * workload.batch
-    if not wanted <= steps <= 1.02 * wanted:  # stock RLlib overshoots by a few steps
-        raise RuntimeError(f"{contestant} took {steps} env steps in place of {wanted}")
+        rate, _ = speed(iterate, workload, warm_up(iterate, workload))
     peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return Measurement(steps / seconds, first_step - launched, peak_kib / 1024)
+    return Measurement(rate, first_step - launched, peak_kib / 1024)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Times training beside Stable-Baselines3 and stock RLlib: `python -m benchmarks.speed`.
+"""Times training beside Stable-Baselines3, SBX and stock RLlib: `python -m benchmarks.speed`.
 
 The figure is env steps per second over sampling and learning together, on one core and one thread,
 after any random steps and one iteration of learning. All contestants get the same task, settings
@@ -19,11 +19,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.contestants import CONTESTANTS
 from benchmarks.measure import Measurement, measure
 from benchmarks.workloads import WORKLOADS
 
-_LIBRARIES = ("rllib-ugtc", "ray", "stable-baselines3", "torch")
+_LIBRARIES = ("rllib-ugtc", "ray", "stable-baselines3", "sbx-rl", "torch")
 
 
 def race(workload: str, contestants: Sequence[str], repeats: int, core: int) -> dict[str, Any]:
@@ -83,7 +82,8 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     add = parser.add_argument
     add("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; default: all")
-    add("--contestants", nargs="+", choices=CONTESTANTS, help="each where it has a target")
+    everyone = sorted({name for workload in WORKLOADS.values() for name in workload.entrants()})
+    add("--contestants", nargs="+", choices=everyone, help="each where it has a target")
     add("--repeats", type=int, default=3, metavar="N", help="default: 3")
     add("--core", type=int, choices=cores, default=cores[-1], metavar="N", help="default: the last")
     add("--json", type=Path, metavar="FILE", help="also write every measurement to this file")

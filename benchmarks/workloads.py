@@ -16,6 +16,7 @@ _PPO_TARGETS: Targets = {
     ("ppo", "sb3-ppo"): Target(2.5, 3.5),
     ("ugtc-ppo", "sb3-ppo"): Target(2, 3),
     ("ugtc-ppo", "rllib-ppo"): Target(4, 6),
+    ("ppo", "sbx-ppo"): Target(1.7, 2.5),
 }
 
 
@@ -27,8 +28,8 @@ class Workload:
     envs: int
     length: int  # steps of each env in one iteration
     minibatch: int
-    epochs: int  # off-policy, the updates for each env step
-    iterations: int  # the fewest that are timed
+    epochs: float  # off-policy, the updates for each env step
+    iterations: int = 1  # the fewest that are timed
     targets: Targets = field(default_factory=dict)
     seconds: float = 0.0  # the least time that they take
     random_steps: int = 0  # off-policy, before the first update
@@ -40,7 +41,6 @@ class Workload:
     clip: float = 0.2
     grad_clip: float = 0.5
     value_weight: float = 0.5
-    inner_steps: int = 5
     tau: float = 0.005
     replay_capacity: int = 100_000
     exploration_noise: float = 0.1
@@ -70,6 +70,7 @@ def _hopper(backbone: str) -> Workload:
         targets={
             (backbone, f"sb3-{backbone}"): Target(2, 4),
             (f"ugtc-{backbone}", f"sb3-{backbone}"): Target(1.5, 3),
+            (backbone, f"sbx-{backbone}"): Target(1, 2),
         },
     )
 
@@ -96,6 +97,7 @@ WORKLOADS = {
             ("ppo", "sb3-ppo"): Target(2.5, 3),
             ("ugtc-ppo", "sb3-ppo"): Target(2, 2.7),
             ("ugtc-ppo", "rllib-ppo"): Target(3.5, 4.5),
+            ("ppo", "sbx-ppo"): Target(1.7, 2.5),
             ("lt-ppo", "ppo"): Target(0.7, 0.85),
         },
     ),

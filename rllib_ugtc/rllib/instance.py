@@ -10,8 +10,8 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -39,6 +39,7 @@ LOST = (RayActorError, OutOfMemoryError, ray.exceptions.ObjectLostError)
 # A private instance declares up to this many CPUs for each real one, so that actors take turns
 # where they would otherwise wait for ever.
 OVERSUBSCRIPTION = 4
+ABANDON_SECONDS = 5
 LEAST_PATIENCE = 120.0
 
 _REAPER = """
@@ -239,6 +240,13 @@ def fetch(call: Any) -> Any:
         if error.actor_init_failed:
             raise error.args[0].cause from error
         raise
+
+
+def abandon(calls: Iterable[Any]) -> None:
+    """Read what became of calls to killed actors. Ray prints any error that nobody has read."""
+    for call in calls:
+        with suppress(ray.exceptions.RayError):
+            ray.get(call, timeout=ABANDON_SECONDS)
 
 
 def fate(loss: Exception) -> str:

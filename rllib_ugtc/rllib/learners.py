@@ -49,6 +49,7 @@ class RemoteLearners(LearnerGroup):
         self._settings: Settings = config.settings
         self._learner, self._ts_dropped = None, 0
         self._workers: list[Any] = []
+        self._unread: list[Any] = []  # calls
         self._state: State = {}
         self._replay: Arrays = {}
         try:
@@ -80,9 +81,11 @@ class RemoteLearners(LearnerGroup):
 
     def shutdown(self) -> None:
         workers, self._workers = self._workers, []
+        unread, self._unread = self._unread, []
         if self._lease.alive:
             for worker in workers:
                 ray.kill(worker)
+            instance.abandon(unread)
 
     def _start(self) -> None:
         settings = self._settings
@@ -122,9 +125,9 @@ class RemoteLearners(LearnerGroup):
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         calls = [worker.apply.remote(function, *arguments) for worker in self._workers]
-        results, waiting = {}, calls
-        while waiting:  # in order of arrival: after one's error, the others may never return
-            (call,), waiting = ray.wait(waiting)
+        results, self._unread = {}, calls
+        while self._unread:  # in order of arrival: after one's error, the others may never return
+            (call,), self._unread = ray.wait(self._unread)
             results[call] = instance.fetch(call)
         return [results[call] for call in calls]
 
@@ -137,6 +140,7 @@ class RemoteLearners(LearnerGroup):
             return None
         calls = [worker.apply.remote(bool) for worker in self._workers]
         answered, silent = ray.wait(calls, num_returns=len(calls), timeout=ROLL_CALL_SECONDS)
+        self._unread += calls
         try:
             ray.get(answered)
         except instance.LOST as loss:

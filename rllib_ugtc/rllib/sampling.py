@@ -41,6 +41,7 @@ class RemoteSampling:
         self.actors: dict[int, Any] = self.group._worker_manager.actors()  # numbered from 1
         self.restarts = 0
         self._ahead: dict[int, Any] = {}  # calls for the rollouts of the next iteration
+        self._unread: dict[Any, int] = {}  # calls for this one's, each with its runner
         self._next = 0
 
     def await_start(self) -> None:
@@ -79,6 +80,7 @@ class RemoteSampling:
             ray.wait(calls, num_returns=len(calls), timeout=CLOSING_SECONDS)
             for actor in self.actors.values():
                 ray.kill(actor)
+            instance.abandon([*self._unread, *self._ahead.values()])
 
     def _request(self, indices: list[int], iteration: int, weights: Any) -> dict[int, Any]:
         return {index: self.actors[index].collect.remote(iteration, weights) for index in indices}
@@ -87,7 +89,8 @@ class RemoteSampling:
         """Add what arrives in time to `harvests`, and say what became of the other runners."""
         timeout = self.settings.sample_timeout_s
         deadline = time.monotonic() + timeout
-        waiting, faults = {call: index for index, call in calls.items()}, {}
+        self._unread = waiting = {call: index for index, call in calls.items()}
+        faults = {}
         while waiting:
             ready, _ = ray.wait(list(waiting), timeout=max(deadline - time.monotonic(), 0))
             if not ready:
