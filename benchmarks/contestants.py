@@ -92,7 +92,9 @@ def ours(method: str, workload: Workload, seed: int) -> AbstractContextManager[T
 
 
 @contextmanager
-def stable_baselines(library: str, backbone: str, workload: Workload, seed: int) -> Iterator[Trainer]:
+def stable_baselines(
+    library: str, backbone: str, workload: Workload, seed: int
+) -> Iterator[Trainer]:
     """`library` is `sb3`, or `sbx`: its twin on JAX."""
     from stable_baselines3.common.logger import Logger
     from stable_baselines3.common.vec_env import DummyVecEnv

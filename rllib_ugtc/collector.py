@@ -9,6 +9,7 @@ import torch
 
 from rllib_ugtc.core import seeding
 from rllib_ugtc.core.advantages import Transitions
+from rllib_ugtc.core.graphs import Graphed
 from rllib_ugtc.core.model import Model
 from rllib_ugtc.core.policy import Policy
 from rllib_ugtc.core.rollout import Rollout
@@ -34,6 +35,8 @@ class Collector:
         self.carried = np.zeros(stepper.count)  # each episode's rewards so far, discounted
         self.started = False
         self._saved: Arrays = {}  # where the next start leads
+        self._act: Graphed[torch.Tensor]
+        self._weights_at = 0  # where in memory the weights were that `_act` reads
 
     def collect(self, model: Policy, iteration: int) -> Rollout:
         stepper, settings = self.stepper, self.settings
@@ -47,15 +50,17 @@ class Collector:
         finals: list[list[np.ndarray]] = [[] for _ in range(count)]
 
         generator = seeding.generator(settings.seed, seeding.Stream.ACTIONS, self.worker, iteration)
+        if self._weights_at != (place := model.actor.layers[0][0].data_ptr()):
+            self._act, self._weights_at = Graphed(model.act), place
         with torch.inference_mode():
             for t, noise in enumerate(model.distribution.noise(length, count, generator)):
                 observations[t] = stepper.observations
-                actions[t] = drawn = model.act(torch.from_numpy(observations[t]), noise).numpy()
+                actions[t] = drawn = self._act(torch.from_numpy(observations[t]), noise).numpy()
                 step = stepper.step(drawn)
                 rewards[t] = step.rewards
                 if step.ended is not None:
                     terminated[t], truncated[t] = step.terminated, step.truncated
-                    for env in np.flatnonzero(step.truncated):
+                    for env in step.truncated.nonzero()[0]:
                         finals[env].append(step.reached[env].copy())
         observations[length] = stepper.observations
         if self.revised_rewards:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from rllib_ugtc.core import seeding
+from rllib_ugtc.core.graphs import Graphed
 from rllib_ugtc.core.policy import Policy
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.envs.stepper import Stepper
@@ -74,11 +75,11 @@ class Evaluator:
         stepper, owed = self.stepper, self.quotas.copy()
         stream = seeding.Stream.FINAL_EVALUATION if fresh else seeding.Stream.EVALUATION
         first, *seeds = seeding.seeds(self.seed, stream, count=1 + stepper.count)
-        kept = []
+        act, kept = Graphed(model.act), []
         with borrowed_globals(first), torch.inference_mode():
             stepper.reset(seeds)
             while owed.any():
-                actions = model.act(torch.from_numpy(stepper.observations)).numpy()
+                actions = act(torch.from_numpy(stepper.observations)).numpy()
                 if stepper.step(actions, self.limit).ended is not None:
                     done = stepper.take_finished()
                     for env, *outcome in zip(done.envs, done.returns, done.lengths, strict=True):

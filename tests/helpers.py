@@ -48,7 +48,8 @@ def small_config(method="ugtc-ppo", env="CartPole-v1", **settings):
     from rllib_ugtc import UGTCConfig
 
     config = UGTCConfig(method, preset=False).environment(env)
-    return config.update_from_dict(SMALL | {"num_epochs": 2} | settings)
+    epochs = {"num_epochs": 2} if method.endswith(("ppo", "a2c")) else {}
+    return config.update_from_dict(SMALL | epochs | settings)
 
 
 @contextlib.contextmanager

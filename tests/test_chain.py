@@ -150,6 +150,7 @@ def test_each_of_ugtcs_four_critics_is_its_own_chain(estimator):
         parameter[:] = parameter[0].clone()
     state, start = copy.deepcopy(chain.state_dict()), chain.flat.values.clone()
 
+    @torch.inference_mode()
     def moved(returns):
         chain.load_state_dict(state)
         chain.flat.values.copy_(start)

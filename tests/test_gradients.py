@@ -4,10 +4,13 @@ from typing import get_args
 
 import pytest
 import torch
+from helpers import same, weights_after
 from torch import distributions
 from torch.testing import assert_close
 
+from rllib_ugtc.core import kernels
 from rllib_ugtc.core.distributions import Categorical, Gaussian, StateDependentGaussian
+from rllib_ugtc.core.kernels import Rounding
 from rllib_ugtc.core.networks import StackedMLP, flatten
 from rllib_ugtc.core.specs import Activation
 
@@ -54,7 +57,7 @@ def plain_forward(layers, activation, inputs):
         (4, (7, 64, 32, 16, 1), 50, False),
         (1, (22, 256, 256, 6), 128, True),
         (3, (64, 256, 128, 1), 256, True),
-        (1, (22, 256, 256, 6), 127, False),
+        (1, (22, 254, 254, 6), 127, False),
     ],
 )
 def test_the_backward_pass_equals_autograd(activation, members, sizes, batch, wide):
@@ -160,3 +163,30 @@ def test_gsde_holds_its_noise_for_the_steps_asked():
     redrawn = [t for t in range(1, len(noise)) if not torch.equal(noise[t], noise[t - 1])]
     assert (len(noise), redrawn) == (8, [3, 6])
     assert not torch.equal(noise[0][..., 0], noise[0][..., 1])
+
+
+@pytest.mark.parametrize("rounding", [Rounding.GRADIENTS, Rounding.ALL])
+def test_bfloat16_moves_a_gradient_by_little_and_outputs_only_when_asked(monkeypatch, rounding):
+    monkeypatch.setattr(kernels, "HAS_BFLOAT16", True)  # any processor can emulate it
+    stacked, inputs = network(2, (22, 256, 256, 6), "tanh"), torch.randn(22, 128)
+    at_outputs, results = torch.randn(2, 6, 128), []
+    for each in (Rounding.NONE, rounding):
+        trace = stacked.trace(inputs, each)
+        stacked.backward(trace, at_outputs, each)
+        slopes = [parameter.grad.flatten() for parameter in stacked.parameters()]
+        results.append((trace[-1], torch.cat(slopes)))
+    outputs, gradient = ((new - old).norm() / old.norm() for old, new in zip(*results, strict=True))
+    assert 1e-4 < gradient < 1e-2
+    assert 1e-4 < outputs < 1e-2 if rounding is Rounding.ALL else outputs == 0
+
+
+@pytest.mark.parametrize("method", ["ppo", "lt-ppo", "sac"])
+def test_the_setting_turns_bfloat16_off(monkeypatch, method):
+    settings = {"fcnet_hiddens": [256, 256], "minibatch_size": 64, "rollout_fragment_length": 16}
+    if method == "sac":
+        settings |= {"num_steps_sampled_before_learning_starts": 60}
+    ends = []
+    for has_it, wanted in ((False, True), (True, False), (True, True)):
+        monkeypatch.setattr(kernels, "HAS_BFLOAT16", has_it)
+        ends.append(weights_after(1, method, "Pendulum-v1", bfloat16=wanted, **settings))
+    assert [same(ends[0], end) for end in ends[1:]] == [True, False]

@@ -141,7 +141,7 @@ def test_evaluation_comes_at_its_interval_and_at_the_end():
 
 def test_an_endless_episode_takes_bounded_memory_and_is_cut_in_evaluation():
     settings = {"rollout_fragment_length": 100, "evaluation_max_episode_steps": 50}
-    with trained(2, env=Constant, env_config={"ending": "never"}, **settings) as algorithm:
+    with trained(3, env=Constant, env_config={"ending": "never"}, **settings) as algorithm:
         tracemalloc.start()
         try:
             for _ in range(10):

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from rllib_ugtc.core import importance
 from rllib_ugtc.core.graphs import Graphed
+from rllib_ugtc.core.kernels import Rounding
 from rllib_ugtc.core.networks import Flat, StackedMLP
 from rllib_ugtc.core.samplers import Sampler
 from rllib_ugtc.core.specs import ChainSpec
@@ -67,7 +68,7 @@ class Chain(nn.Module):
         rows = torch.cat([inputs, returns.T, emphasis[:, None]], 1)
         if self._rows.shape != rows.shape:
             self._rows, self._take_step = rows, Graphed(self._step, enabled=self.team.size == 1)
-        self._rows.copy_(rows)  # kept in place, as a CUDA graph needs
+        self._rows.copy_(rows)  # kept in place, as `Graphed` needs
 
         size = min(spec.minibatch_size or count, count)
         orders = [torch.randperm(count, generator=generator) for _ in range(spec.inner_steps)]
@@ -104,7 +105,9 @@ class Chain(nn.Module):
             self._rows.index_select(0, self.team.share(minibatch)).T,
             self.network.sizes[0],
         )
-        self.network.regress(columns[:features], columns[features:-1], columns[-1] / len(minibatch))
+        inputs, returns, weights = columns[:features], columns[features:-1], columns[-1]
+        rounding = Rounding.GRADIENTS if self.spec.bfloat16 else Rounding.NONE
+        self.network.regress(inputs, returns, weights / len(minibatch), rounding)
         self.team.sum_(self.flat.gradient)
         self.sampler.step(noise)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import IntEnum
 from typing import NamedTuple
 
 import torch
@@ -10,36 +11,65 @@ from torch import Tensor
 from rllib_ugtc.core.specs import Activation
 
 _ONEDNN = torch.backends.mkldnn.is_available()
+# Any other processor would emulate it, more slowly than it computes in float32.
+HAS_BFLOAT16 = _ONEDNN and torch.cpu._is_avx512_bf16_supported()
 _MINUS_ONE = torch.tensor(-1.0)
 _aten = torch.ops.aten
 
+# A product with fewer multiplications, or a shorter side, does not repay a call to oneDNN.
+_WORK = 1 << 21
+_SIDE = 24
+
+
+class Rounding(IntEnum):
+    """Which of a network's large matrix products may be taken in bfloat16, at twice the speed.
+    Weights, activations and thin layers, the output among them, always stay float32."""
+
+    NONE = 0
+    GRADIENTS = 1
+    ALL = 2
+
 
 def matmul(
-    a: Tensor, b: Tensor, *, bias: Tensor | None = None, out: Tensor | None = None
+    a: Tensor,
+    b: Tensor,
+    *,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    rounded: bool = False,
 ) -> Tensor:
     """a @ b + bias, for [members, rows, inner] and [members, inner, columns]."""
-    _, rows, inner = a.shape
+    members, rows, inner = a.shape
     columns = b.shape[2]
-    if rows * inner * columns >= 1 << 21 and _suits_onednn(a, b, (rows, inner, columns)):
+    work = rows * inner * columns
+    if members * work <= _WORK or min(rows, inner, columns) < _SIDE or not _plain(a, b):
+        return _bmm(a, b, bias, out)
+    if rounded and HAS_BFLOAT16:
+        product = torch.bmm(a.bfloat16(), b.bfloat16())
+    # oneDNN doubles the speed of wide layers on AMD processors. It compiles and keeps a kernel
+    # for each shape, so batches of ragged length are left to the usual route.
+    elif _ONEDNN and work > _WORK and columns % 4 == 0:
         linear = torch.ops.mkldnn._linear_pointwise.default
         parts = [linear(x, _dense(y.T), None, "none", [], "") for x, y in zip(a, b, strict=True)]
         product = parts[0][None] if len(parts) == 1 else torch.stack(parts)
-        if bias is not None:
-            product += bias
-        return product if out is None else out.copy_(product)
+    else:
+        return _bmm(a, b, bias, out)
+    product = product.float() if out is None else out.copy_(product)
+    return product if bias is None else product.add_(bias)
+
+
+def _bmm(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
     return torch.bmm(a, b, out=out) if bias is None else torch.baddbmm(bias, a, b, out=out)
+
+
+def _plain(a: Tensor, b: Tensor) -> bool:
+    # oneDNN's product has no autograd formula.
+    return a.is_cpu and a.dtype == torch.float32 and not (a.requires_grad or b.requires_grad)
 
 
 def _dense(matrix: Tensor) -> Tensor:
     # Given gaps between rows or columns, oneDNN falls back to a kernel 100 times slower.
     return matrix if matrix.T.is_contiguous() else matrix.contiguous()
-
-
-def _suits_onednn(a: Tensor, b: Tensor, sizes: tuple[int, ...]) -> bool:
-    # oneDNN doubles the speed of wide layers on AMD processors. It compiles and keeps a kernel
-    # for each shape, so ragged ones are left to the usual route. It has no autograd formula.
-    plain = a.is_cpu and a.dtype == torch.float32 and not (a.requires_grad or b.requires_grad)
-    return _ONEDNN and plain and all(size >= 64 and size % 4 == 0 for size in sizes)
 
 
 def _tanh_(x: Tensor) -> Tensor:
@@ -57,7 +87,7 @@ class Nonlinearity(NamedTuple):
 
 
 NONLINEARITIES: dict[Activation, Nonlinearity] = {
-    "tanh": Nonlinearity(_tanh_, _aten.tanh_backward.default),
+    "tanh": Nonlinearity(_tanh_, lambda g, y: _aten.tanh_backward.grad_input(g, y, grad_input=g)),
     "relu": Nonlinearity(
         torch.relu_, lambda g, y: _aten.threshold_backward.grad_input(g, y, 0, grad_input=g)
     ),

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rllib_ugtc.core.kernels import NONLINEARITIES, matmul
+from rllib_ugtc.core.kernels import NONLINEARITIES, Rounding, matmul
 from rllib_ugtc.core.specs import Activation
 
 # Long batches go through in pieces: the activations stay in cache and memory stays bounded.
@@ -45,16 +45,16 @@ class StackedMLP(nn.Module):
         # Walking a ParameterList costs more than a small layer does.
         self.layers = list(zip(self.weights, self.biases, strict=True))
 
-    def trace(self, inputs: Tensor) -> list[Tensor]:
+    def trace(self, inputs: Tensor, rounding: Rounding = Rounding.NONE) -> list[Tensor]:
         """From inputs [features, batch], each layer's input and then the output.
 
         Each is [members, width, batch].
         """
         activate_ = NONLINEARITIES[self.activation].apply_
         x = inputs.expand(self.members, -1, -1)
-        trace = [x]
+        trace, rounded = [x], rounding is Rounding.ALL
         for weight, bias in self.layers[:-1]:
-            x = activate_(matmul(weight, x, bias=bias))
+            x = activate_(matmul(weight, x, bias=bias, rounded=rounded))
             trace.append(x)
         weight, bias = self.layers[-1]
         trace.append(matmul(weight, x, bias=bias))
@@ -64,31 +64,51 @@ class StackedMLP(nn.Module):
         """[features, batch] to [members, outputs, batch], for a batch of any length."""
         return torch.cat([self.trace(chunk)[-1] for chunk in chunks(inputs)], dim=2)
 
-    def backward(self, trace: list[Tensor], gradient: Tensor) -> None:
+    def backward(
+        self, trace: list[Tensor], gradient: Tensor, rounding: Rounding = Rounding.NONE
+    ) -> None:
         """Overwrite each parameter's `.grad`, given the loss's gradient at the output.
 
         Written out because autograd's bookkeeping nearly doubles the time of a small step.
         """
-        through = NONLINEARITIES[self.activation].backward
-        for layer in range(len(self.layers) - 1, -1, -1):
+        rounded = bool(rounding)
+        for layer in range(len(self.layers) - 1, 0, -1):
             weight, bias = self.layers[layer]
-            matmul(gradient, trace[layer].mT, out=weight.grad)
+            matmul(gradient, trace[layer].mT, out=weight.grad, rounded=rounded)
             torch.sum(gradient, 2, keepdim=True, out=bias.grad)
-            if layer:
-                gradient = through(matmul(weight.mT, gradient), trace[layer])
+            gradient = self._back_through(layer, trace, gradient, rounded)
+        # The members share their input, and a product with few rows beats one with few columns.
+        weight, bias = self.layers[0]
+        assert weight.grad is not None
+        transposed = matmul(trace[0][:1], gradient.flatten(0, 1).T[None], rounded=rounded)
+        weight.grad.flatten(0, 1).copy_(transposed[0].T)
+        torch.sum(gradient, 2, keepdim=True, out=bias.grad)
 
-    def regress(self, inputs: Tensor, targets: Tensor, weights: Tensor | float) -> Tensor:
+    def _back_through(
+        self, layer: int, trace: list[Tensor], gradient: Tensor, rounded: bool
+    ) -> Tensor:
+        at_inputs = matmul(self.layers[layer][0].mT, gradient, rounded=rounded)
+        return NONLINEARITIES[self.activation].backward(at_inputs, trace[layer])
+
+    def regress(
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        weights: Tensor | float,
+        rounding: Rounding = Rounding.NONE,
+    ) -> Tensor:
         """Leave the gradient of sum(weights * errors^2) / 2; give the errors [members, batch]."""
-        trace = self.trace(inputs)
+        trace = self.trace(inputs, rounding)
         errors = trace[-1].sub_(targets[:, None])
-        self.backward(trace, errors * weights)
+        self.backward(trace, errors * weights, rounding)
         return errors[:, 0]
 
-    def input_gradient(self, trace: list[Tensor], gradient: Tensor, first: int) -> Tensor:
+    def input_gradient(
+        self, trace: list[Tensor], gradient: Tensor, first: int, rounding: Rounding = Rounding.NONE
+    ) -> Tensor:
         """A gradient at the outputs, as one at the inputs from the `first` on, [inputs, batch]."""
-        through = NONLINEARITIES[self.activation].backward
         for layer in range(len(self.layers) - 1, 0, -1):
-            gradient = through(matmul(self.layers[layer][0].mT, gradient), trace[layer])
+            gradient = self._back_through(layer, trace, gradient, bool(rounding))
         return matmul(self.layers[0][0].mT[:, first:], gradient).sum(0)
 
     def member(self, index: int) -> "StackedMLP":

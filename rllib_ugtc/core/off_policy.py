@@ -11,6 +11,7 @@ from rllib_ugtc.core.advantages import Estimate, ensemble_disagreement
 from rllib_ugtc.core.chain import Chain
 from rllib_ugtc.core.diagnostics import Diagnostics, describe
 from rllib_ugtc.core.graphs import Graphed
+from rllib_ugtc.core.kernels import Rounding
 from rllib_ugtc.core.networks import flatten
 from rllib_ugtc.core.optimizers import Optimizer
 from rllib_ugtc.core.q_model import QModel
@@ -69,17 +70,18 @@ class OffPolicy(Trainer):
 
         self.register_buffer("seen", torch.tensor(0))
         self._lr = self.flat.values.new_zeros(())
+        self._rounding = Rounding.ALL if spec.bfloat16 else Rounding.NONE
         graphed = team.size == 1
         self._take_q_step = Graphed(self._q_step, graphed)
         self._take_actor_step = Graphed(self._actor_step, graphed)
 
+    @torch.inference_mode()
     def update(self, rollout: Rollout, rates: Rates, iteration: int) -> Diagnostics:
         self._remember()
         model, settings = self.model, self.settings
         rollout = rollout.to(self.device)
         self.replay.add(rollout)
-        model.observations.update(rollout.observations[:-1].flatten(0, 1))
-        model.returns.update(rollout.steps.rewards.flatten())
+        self._normalize(rollout.observations[:-1].flatten(0, 1), rollout.steps.rewards.flatten())
 
         warm_up = model.q_spec.num_steps_sampled_before_learning_starts
         before, after = int(self.seen), int(self.seen.add_(len(rollout)))
@@ -163,14 +165,14 @@ class OffPolicy(Trainer):
     ) -> tuple[Tensor, Tensor]:
         """r + gamma * (min Q'(s', a') - alpha * log pi(a' | s')), and every Q'(s', a')."""
         _, next_inputs, rewards, discounts = batch.split_with_sizes(self.widths)
-        outputs = (self.target_actor or self.model.actor).trace(next_inputs)[-1][0]
+        outputs = (self.target_actor or self.model.actor).trace(next_inputs, self._rounding)[-1][0]
         actions, log_probs, _ = self.model.distribution.draw(outputs, noise)
         if not self.sac:
             limit = self.settings.target_noise_clip
             smoothing = (noise * self.settings.target_noise).clamp_(-limit, limit)
             actions = actions.add_(smoothing).clamp_(-1, 1)
         pairs = torch.cat([next_inputs, actions])
-        values = torch.cat([part.trace(pairs)[-1][:, 0] for part in self._target_q])
+        values = torch.cat([part.trace(pairs, self._rounding)[-1][:, 0] for part in self._target_q])
         ahead = values.index_select(0, subset).amin(0)
         if self.sac:
             ahead.addcmul_(self.sac.log_alpha.exp(), log_probs, value=-1)
@@ -181,9 +183,8 @@ class OffPolicy(Trainer):
         batch, noise = self.team.share(batch), self.team.share(noise)
         targets, _ = self._bellman_targets(batch, noise, subset)
         weight = (1 if self.sac else 2) / self.batch_size  # SAC's loss carries a half
-        errors = torch.cat(
-            [part.regress(batch[: self.widths[0]], targets, weight) for part in self._q]
-        )
+        pairs = batch[: self.widths[0]]
+        errors = torch.cat([q.regress(pairs, targets, weight, self._rounding) for q in self._q])
         self.team.sum_(self.q_updater.flat.gradient)
         self.q_updater.step(self._lr)
         return errors.square()
@@ -211,21 +212,21 @@ class OffPolicy(Trainer):
     def _actor_step(self, batch: Tensor, noise: Tensor, advice: Tensor) -> tuple[Tensor, Tensor]:
         """One step on mean(alpha * log pi(a | s) - Q(s, a)), for the actor's own a, and under UGTC
         on -eta * mean|Q| * mean(max(A, 0) * log pi(a | s)) too, for stored a. Targets follow."""
-        model, weight = self.model, 1 / self.batch_size
+        model, weight, rounding = self.model, 1 / self.batch_size, self._rounding
         inputs, noise = self.team.share(batch)[: model.features], self.team.share(noise)
         count, advised = inputs.shape[1], self.team.share(advice)
         both = torch.cat([inputs, advised[: model.features]], 1) if len(advice) else inputs
-        actor = model.actor.trace(both)
+        actor = model.actor.trace(both, rounding)
         outputs = actor[-1][0]
         actions, log_probs, backward = model.distribution.draw(outputs[:, :count], noise)
 
         pairs = torch.cat([inputs, actions])
-        traces = [part.trace(pairs) for part in self._climbed]
+        traces = [part.trace(pairs, rounding) for part in self._climbed]
         values = torch.cat([trace[-1] for trace in traces])
         lowest, which = values.min(0, keepdim=True)
         at_values = torch.zeros_like(values).scatter_(0, which, -weight).chunk(len(traces))
         each = zip(self._climbed, traces, at_values, strict=True)
-        slopes = [part.input_gradient(trace, at, model.features) for part, trace, at in each]
+        slopes = [q.input_gradient(trace, at, model.features, rounding) for q, trace, at in each]
         alpha = self.sac.log_alpha.exp() if self.sac else self._lr.new_zeros(())
         at_outputs = backward(sum(slopes[1:], slopes[0]), alpha * weight)
         if len(advice):
@@ -234,7 +235,7 @@ class OffPolicy(Trainer):
             pull = advised[-1] * (size * (-self.settings.advantage_weight / advice.shape[1]))
             toward = model.distribution.toward(outputs[:, count:], advised[model.features : -1])
             at_outputs = torch.cat([at_outputs, toward * pull], 1)
-        model.actor.backward(actor, at_outputs[None])
+        model.actor.backward(actor, at_outputs[None], rounding)
         if self.sac:  # alpha rises while the entropy is below its target
             target = self.settings.target_entropy
             shortfall = log_probs + (-self.sac.dimensions if target is None else target)

@@ -12,6 +12,7 @@ from rllib_ugtc.core.advantages import Estimate
 from rllib_ugtc.core.chain import Chain
 from rllib_ugtc.core.diagnostics import Diagnostics, describe
 from rllib_ugtc.core.graphs import Graphed
+from rllib_ugtc.core.kernels import Rounding
 from rllib_ugtc.core.model import Model
 from rllib_ugtc.core.optimizers import Optimizer
 from rllib_ugtc.core.rollout import Rollout
@@ -39,12 +40,15 @@ class PolicyGradient(Trainer):
             optimized, sampled = self._without_last(self.flat, model.critics)
             self.chain = Chain(model.critics.network, sampled, spec.chain, team)
         self.optimizer = Optimizer(spec.optimizer, optimized, spec.grad_clip)
-        # These stay in place from one update to the next, as a CUDA graph needs.
+        # A rounded forward pass would put noise into the ratios of a narrow policy.
+        self._rounding = Rounding.GRADIENTS if spec.bfloat16 else Rounding.NONE
+        # These stay in place from one update to the next, as `Graphed` needs.
         self._rates = self.flat.values.new_zeros(4)
         self._lr, self._low, self._high, self._entropy_coeff = self._rates
         self._inputs = self._columns = self.flat.values.new_zeros(0)
         self._take_step = Graphed(self._step)
 
+    @torch.inference_mode()
     def update(self, rollout: Rollout, rates: Rates, iteration: int) -> Diagnostics:
         self._remember()
         model, spec, rollout = self.model, self.spec, rollout.to(self.device)
@@ -54,8 +58,7 @@ class PolicyGradient(Trainer):
         # Advantages computed before these had a scale are in arbitrary units, and are redone.
         unscaled = iteration == 0 or model.returns.blank()
         observations = rollout.observations[:-1].flatten(0, 1)
-        model.observations.update(observations)
-        model.returns.update(rollout.running_returns.flatten())
+        self._normalize(observations, rollout.running_returns.flatten())
         foretold = rollout.estimate
         if foretold is None or unscaled:
             foretold = model.estimate(rollout, generator)
@@ -134,10 +137,12 @@ class PolicyGradient(Trainer):
         gain = ratio * advantages
         clipped = ratio.clamp_(self._low, self._high).mul_(advantages)
         at_log_probs = gain.masked_fill(gain > clipped, 0).mul_(-weight)
-        model.actor.backward(actor, backward(at_log_probs, self._entropy_coeff * -weight)[None])
+        at_outputs = backward(at_log_probs, self._entropy_coeff * -weight)
+        model.actor.backward(actor, at_outputs[None], self._rounding)
 
         if self.spec.chain is None:
-            model.critics.network.regress(inputs, targets, 2 * self.spec.vf_loss_coeff * weight)
+            emphasis = 2 * self.spec.vf_loss_coeff * weight
+            model.critics.network.regress(inputs, targets, emphasis, self._rounding)
 
         self.team.sum_(self.optimizer.flat.gradient)
         self.optimizer.step(self._lr)

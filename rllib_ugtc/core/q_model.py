@@ -39,8 +39,9 @@ class QModel(Policy):
         self._seal()
 
     def act(self, observations: Tensor, noise: Tensor | None = None) -> Tensor:
-        if noise is not None and self.q_spec.optimism and not self.distribution.warming_up:
-            noise = noise + self._optimistic_shift(self.inputs(observations))
+        if noise is not None and self.q_spec.optimism:
+            shift = self._optimistic_shift(self.inputs(observations))
+            noise = torch.where(self.distribution.warming_up, noise, noise + shift)
         return super().act(observations, noise)
 
     def _optimistic_shift(self, inputs: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ class Sampler(nn.Module):
             self.register_buffer(name, torch.zeros_like(flat.values))
         for name in ("steps", "batches"):
             self.register_buffer(name, flat.values.new_zeros(()))
-        # Fixed for the length of a batch, and kept in place for a CUDA graph.
+        # Fixed for the length of a batch, and kept in place for `Graphed`.
         scratch = flat.values.new_zeros(8, len(flat.values))
         self._weight, self._pull, self._heat, self._ceiling = scratch[:4]
         self._batch_noise, self._total_force, self._lr, self.step_size = scratch[4:]

@@ -86,6 +86,7 @@ class ChainSpec:
     noise_scale: float | None
     noise_gain: float
     importance_weight: WeightEstimator
+    bfloat16: bool = False
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,7 @@ class UpdateSpec:
     kept_samples: int = 0  # for value intervals
     total_envs: int = 1
     replay: ReplaySpec | None = None
+    bfloat16: bool = False
 
 
 @dataclass(frozen=True)

@@ -29,9 +29,8 @@ class Bounded(Distribution):
         return iter(torch.randn(steps, self.dimensions, envs, generator=generator))
 
     def sample(self, outputs: Tensor, latent: Tensor, noise: Tensor) -> Tensor:
-        if self.warming_up:
-            return torch.erf(noise / math.sqrt(2))
-        return self.explore(outputs, noise)
+        uniform = torch.erf(noise / math.sqrt(2))
+        return torch.where(self.warming_up, uniform, self.explore(outputs, noise))
 
     def mode(self, outputs: Tensor) -> Tensor:
         return outputs[: self.dimensions].tanh()

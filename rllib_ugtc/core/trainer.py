@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rllib_ugtc.core.diagnostics import Diagnostics
+from rllib_ugtc.core.graphs import Graphed
 from rllib_ugtc.core.intervals import Evidence
 from rllib_ugtc.core.ledger import Bookkeeper
 from rllib_ugtc.core.networks import Flat, flatten
@@ -29,6 +30,7 @@ class Trainer(nn.Module):
         self.flat = flatten(model.parameters())
         self.device = self.flat.values.device
         self._live: list[Tensor] = []
+        self._normalize = Graphed(self._update_normalizers)
         self.evidence: Evidence | None = None
         if spec.kept_samples:
             self.evidence = Evidence(model, spec.kept_samples).to(self.device)
@@ -44,6 +46,10 @@ class Trainer(nn.Module):
     def _without_last(flat: Flat, module: nn.Module) -> tuple[Flat, Flat]:
         """A buffer, split before the parameters of `module`, which are its last."""
         return flat.split(-sum(parameter.numel() for parameter in module.parameters()))
+
+    def _update_normalizers(self, observations: Tensor, returns: Tensor) -> None:
+        self.model.observations.update(observations)
+        self.model.returns.update(returns)
 
     def _remember(self) -> None:
         """Copy what an update changes before its loss is known to be finite."""

@@ -17,6 +17,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rllib_ugtc.envs.batches import CartPoles, EnvList
 from rllib_ugtc.envs.bullet import BULLET_TASKS, make_bullet
+from rllib_ugtc.envs.lockstep import LOCKSTEP
 from rllib_ugtc.envs.quiet import quiet
 from rllib_ugtc.errors import InputError, unknown
 from rllib_ugtc.settings.reading import UNSAVED, number
@@ -152,6 +153,8 @@ class EnvSource:
             return None
         if spec.id in BULLET_TASKS and not self.config:
             return make_bullet(spec.id, count)
+        if (kind := LOCKSTEP.get(spec.id)) and not self.config and count >= kind.fewest:
+            return kind(self.several(count), self.time_limit or sys.maxsize)
         entry: Any = CartPoles if spec.vector_entry_point == _CARTPOLE else spec.vector_entry_point
         if entry is None:
             return None
