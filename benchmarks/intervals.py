@@ -7,7 +7,7 @@ their own initial weights, on the same data and with the same λ; its interval i
 
 from typing import Any
 
-from benchmarks.studies import Row, arguments, mean, run_rows, standard_error
+from benchmarks.studies import Row, arguments, print_intervals, run_rows
 from rllib_ugtc.settings.resolve import resolve
 
 TASKS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -43,19 +43,13 @@ def rows() -> list[Row]:
                 settings | ensemble | {"method": f"ugtc-{backbone}", "gate_constant": 1},
             ),
         ]
+    for method in ("lt-sac", "lt-td3"):
+        found.append(Row(f"Pendulum's Q | {method}", {"env": "Pendulum-v1", "method": method}))
     return found
 
 
 def main() -> None:
-    print(
-        "| Task | Critic | Seeds | Coverage | Width | Interval score |", "|---" * 6 + "|", sep="\n"
-    )
-    for label, runs in run_rows(rows(), arguments(__doc__, seeds=10)).items():
-        print(
-            f"| {label} | {len(runs)} "
-            f"| {mean(runs, 'coverage'):.3f} ± {standard_error(runs, 'coverage'):.3f} "
-            f"| {mean(runs, 'width'):.3g} | {mean(runs, 'interval_score'):.3g} |"
-        )
+    print_intervals(run_rows(rows(), arguments(__doc__, seeds=10)))
 
 
 if __name__ == "__main__":

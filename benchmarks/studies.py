@@ -3,7 +3,7 @@
 import argparse
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -20,9 +20,14 @@ from rllib_ugtc.envs.source import EnvSource
 Figures = dict[str, float]
 
 
+def own_values(agent: Agent) -> Truth:
+    return true_values(agent, EnvSource.find(agent.settings.env, agent.settings.env_config))
+
+
 class Row(NamedTuple):
     label: str
     settings: dict[str, Any]
+    truth: Callable[[Agent], Truth] = own_values
 
 
 def arguments(description: str, seeds: int) -> argparse.Namespace:
@@ -41,7 +46,7 @@ def run_rows(rows: Sequence[Row], options: argparse.Namespace) -> dict[str, list
     known = {(r.pop("row"), r.pop("seed")): r for r in map(json.loads, lines)}
     jobs = [(r, s) for r in rows for s in range(options.seeds) if (r.label, s) not in known]
     with ProcessPoolExecutor(options.jobs, get_context("spawn")) as pool:
-        results = pool.map(study, [row.settings | {"seed": seed} for row, seed in jobs])
+        results = pool.map(study, [row for row, _ in jobs], [seed for _, seed in jobs])
         for (row, seed), figures in zip(jobs, results, strict=True):
             known[row.label, seed] = figures
             if options.keep:
@@ -58,16 +63,26 @@ def standard_error(results: Sequence[Figures], name: str) -> float:
     return float(np.std([figures[name] for figures in results]) / max(len(results) - 1, 1) ** 0.5)
 
 
-def study(settings: dict[str, Any]) -> Figures:
+def print_intervals(results: dict[str, list[Figures]]) -> None:
+    print("| Task | Critic | Seeds | Coverage | Width | Interval score |\n" + "|---" * 6 + "|")
+    for label, runs in results.items():
+        print(
+            f"| {label} | {len(runs)} "
+            f"| {mean(runs, 'coverage'):.3f} ± {standard_error(runs, 'coverage'):.3f} "
+            f"| {mean(runs, 'width'):.3g} | {mean(runs, 'interval_score'):.3g} |"
+        )
+
+
+def study(row: Row, seed: int) -> Figures:
     torch.set_num_threads(1)
     start = time.process_time()
-    algorithm = UGTCConfig().update_from_dict(settings).build_algo()
+    algorithm = UGTCConfig().update_from_dict(row.settings | {"seed": seed}).build_algo()
     for _ in range(algorithm.settings.iterations):
         algorithm.train()
     agent, seconds = algorithm.agent(), time.process_time() - start
     algorithm.stop()
 
-    truth = true_values(agent, EnvSource.find(agent.settings.env, agent.settings.env_config))
+    truth = row.truth(agent)
     points = torch.from_numpy(truth.points)
     if agent.settings.kept_samples:
         means, deviations = agent.beliefs(points)

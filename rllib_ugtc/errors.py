@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 
 class InputError(ValueError):
@@ -16,3 +17,8 @@ def unknown(kind: str, name: object, known: Iterable[str], hint: str = "") -> In
     near = near or [option for option in by_lower if word in option]
     guess = f"; did you mean '{by_lower[near[0]]}'?" if near else "."
     return InputError(f"unknown {kind} {name!r}{guess} {hint}".rstrip())
+
+
+def needs_extra(extra: str, module: str) -> None:
+    if find_spec(module) is None:
+        raise InputError(f"{module} is missing; pip install 'rllib-ugtc[{extra}]'")

@@ -2,7 +2,7 @@
 
 import logging
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,17 +57,21 @@ class Evaluator:
     """Plays the most likely actions. Each env owes a fixed number of episodes: taking the first
     ones to finish would favour short episodes."""
 
-    def __init__(self, source: EnvSource, settings: Settings, episodes: int) -> None:
+    def __init__(
+        self,
+        source: EnvSource,
+        settings: Settings,
+        episodes: int,
+        stepper: Callable[[int], Stepper] | None = None,
+    ) -> None:
+        """`stepper` makes that many envs, in place of the source's own batch."""
         self.seed = settings.seed
         self.limit = source.time_limit or settings.evaluation_max_episode_steps
         self.own_limit = source.time_limit is None
         count = min(episodes, MAX_BULLET_ENVS if source.uses_pybullet else MAX_ENVS)
         self.quotas = (episodes + np.arange(count)) // count
         with borrowed_globals(0):
-            self.stepper = self._stepper(source, count)
-
-    def _stepper(self, source: EnvSource, count: int) -> Stepper:
-        return Stepper(source, count)
+            self.stepper = stepper(count) if stepper else Stepper(source, count)
 
     def score(self, model: Policy, *, fresh: bool = False) -> Score:
         """Every call meets the same starts, so that scores compare. `fresh` takes others, on

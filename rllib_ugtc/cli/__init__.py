@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from rllib_ugtc.errors import InputError
+from rllib_ugtc.runs.files import WriteError
 
 app = typer.Typer(
     help="Reinforcement learning on Ray RLlib, with uncertainty-gated advantages.",
@@ -19,6 +20,7 @@ app = typer.Typer(
 )
 
 Run = Annotated[Path, Argument(metavar="RUN", help="A run folder, or a checkpoint")]
+Best = Annotated[bool, Option("--best", help="The best policy, not the latest")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else")]
 
 
@@ -63,13 +65,35 @@ def evaluate(
     episodes: Annotated[
         int | None, Option(metavar="N", min=1, help="How many", show_default="as in training")
     ] = None,
-    best: Annotated[bool, Option("--best", help="The best policy, not the latest")] = False,
+    best: Best = False,
+    video: Annotated[
+        Path | None, Option(metavar="FILE", help="Also film one episode: .mp4, .webm or .gif")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Score a run's policy, with its most likely actions."""
     from rllib_ugtc.cli import scoring
 
-    scoring.evaluate(run, episodes, best=best, as_json=as_json)
+    scoring.evaluate(run, episodes, best=best, video=video, as_json=as_json)
+
+
+@app.command()
+def export(
+    run: Run,
+    file: Annotated[Path, Argument(metavar="FILE.onnx", help="Where to write")],
+    best: Best = False,
+    critics: Annotated[
+        bool, Option("--critics", help="Add the critics' values and the gate as outputs")
+    ] = False,
+) -> None:
+    """Write a run's policy as an ONNX file, from raw observations to the env's actions."""
+    if file.suffix.lower() != ".onnx":
+        raise InputError(f"the file to write, {file}, must end in .onnx")
+    from rllib_ugtc.agent import load_agent
+    from rllib_ugtc.export import export
+
+    inputs, outputs = export(load_agent(run, best=best), file, critics=critics)
+    print(f"Wrote {file}\nInputs   {', '.join(inputs)}\nOutputs  {', '.join(outputs)}")
 
 
 @app.command()
@@ -124,3 +148,5 @@ def main() -> None:
     except InputError as error:
         print(f"ugtc: {error}", file=sys.stderr)
         sys.exit(2)
+    except WriteError as error:
+        sys.exit(f"ugtc: {error}")

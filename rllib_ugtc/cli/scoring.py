@@ -9,13 +9,17 @@ from rllib_ugtc.agent import load_agent
 from rllib_ugtc.core.kernels import torch_threads
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.evaluation import Evaluator
+from rllib_ugtc.video import film
 
 
-def evaluate(run: Path, episodes: int | None, *, best: bool, as_json: bool) -> None:
+def evaluate(
+    run: Path, episodes: int | None, *, best: bool, video: Path | None, as_json: bool
+) -> None:
     agent = load_agent(run, best=best)
     settings = agent.settings
     with redirect_stdout(sys.stderr), torch_threads(1):  # an env may print
         source = EnvSource.find(settings.env, settings.env_config, named_by=run)
+        filmed = video and film(agent, source, video)
         with closing(
             Evaluator(source, settings, episodes or settings.evaluation_duration)
         ) as judge:
@@ -27,6 +31,8 @@ def evaluate(run: Path, episodes: int | None, *, best: bool, as_json: bool) -> N
             f"{settings.method} on {settings.env}: {score['return_mean']:.1f} ± "
             f"{score['return_std']:.1f} over {score['episodes']} episodes"
         )
+        if video:
+            print(f"{video} shows an episode with a return of {filmed:.1f}")
 
 
 def calibrate(run: Path, *, as_json: bool) -> None:

@@ -78,10 +78,7 @@ def _run(settings: Settings, out: Path, *, resume: bool) -> None:
     from rllib_ugtc.rllib.config import UGTCConfig
 
     given = settings.as_dict() | {"run_dir": out, "resume": resume}
-    try:
-        algorithm = UGTCConfig(preset=False).update_from_dict(given).build_algo()
-    except WriteError as error:
-        sys.exit(f"ugtc: {error}")
+    algorithm = UGTCConfig(preset=False).update_from_dict(given).build_algo()
     progress, recorder = algorithm.progress, algorithm.recorder
     if resume:
         _describe_resumption(algorithm)

@@ -91,9 +91,14 @@ class GatedCritics(Critics):
         spec = self.spec
         fast = single_horizon(steps, values[:1], next_values[:1], gamma, spec.lambda_fast)
         slow = single_horizon(steps, values[1:], next_values[1:], gamma, spec.lambda_slow)
-        disagreement = ensemble_disagreement(slow.values) / unit
-        gate = uncertainty_gate(disagreement, self._typical(disagreement), spec.gate_sharpness)
+        gate, disagreement = self.gate(values, unit)
         return blend(fast, slow, controlled_gate(gate, spec, generator), disagreement)
+
+    def gate(self, values: Tensor, unit: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
+        """The gate before any control, and the disagreement behind it."""
+        disagreement = ensemble_disagreement(self.long_horizon(values)) / unit
+        typical = self._typical(disagreement)
+        return uncertainty_gate(disagreement, typical, self.spec.gate_sharpness), disagreement
 
     def track(self, estimate: Estimate) -> None:
         assert estimate.disagreement is not None

@@ -47,7 +47,7 @@ class Errors(NamedTuple):
 
     mean: Tensor
     noise: Tensor  # the variance of that mean
-    drift: Tensor  # what to add for the policy's change
+    drift: Tensor  # what to add for the policy's change, and for an error that all cells share
     drift_variance: Tensor
     scatter: Tensor  # the mean square of one return's distance from the critic
     redundancy: Tensor  # how many successive visits are worth one independent return
@@ -88,6 +88,18 @@ def measure_errors(visits: Tensor, totals: Tensor, squares: Tensor, times: Tenso
     )
 
 
+def measure_q_errors(visits: Tensor, totals: Tensor, squares: Tensor, times: Tensor) -> Errors:
+    """Likewise for Q networks, which the lowest of several targets and SAC's entropy bonus move
+    all alike. Cell by cell that is lost in the noise, so it is measured over all cells together,
+    as is the drift. What is left to each cell is small more often than not."""
+    whole = [table.sum(1, keepdim=True) for table in (visits, totals, squares)]
+    common = measure_errors(whole[0], whole[1], whole[2], times)
+    own = measure_errors(visits, totals - visits * whole[1] / whole[0], squares, times)
+    return own._replace(
+        drift=common.mean + common.drift, drift_variance=common.noise + common.drift_variance
+    )
+
+
 def _excess_variance(measured: Tensor, noise: Tensor, shape: Tensor, lean: float) -> Tensor:
     """The c in measured ~ Normal(0, c * shape + noise): its posterior mean, from a prior that is
     flat in c^lean. Where the data say little, a `lean` of 0 errs toward 0 and a half errs wide."""
@@ -98,14 +110,16 @@ def _excess_variance(measured: Tensor, noise: Tensor, shape: Tensor, lean: float
     return (lean * candidates.log() - 0.5 * fits).softmax(0) @ candidates
 
 
-def _inflation(errors: Tensor, noise: Tensor, spread: Tensor, visits: Tensor) -> Tensor:
+def _inflation(
+    errors: Tensor, noise: Tensor, spread: Tensor, visits: Tensor, lean: float
+) -> Tensor:
     """For each cell, by how much the pool's `spread` understates `errors`.
 
     Cells are judged with others that are about as often visited: rare ones are fitted worst.
     """
     factors = torch.ones_like(errors)
     for group in visits.argsort(stable=True).tensor_split(max(min(GROUPS, len(visits) // 8), 1)):
-        factors[group] = _excess_variance(errors[group], noise[group], spread[group], 0.5)
+        factors[group] = _excess_variance(errors[group], noise[group], spread[group], lean)
     return factors
 
 
@@ -123,10 +137,14 @@ class Beliefs:
         self.samples = samples = self.pool.values(ledger.anchors[cells]).double()
         lengths, counts = visits.sum(1), visits.sum(0)
         times = (lengths.cumsum(0) - lengths / 2) / lengths.sum() - 1
-        errors = measure_errors(visits, totals - visits * samples.mean(0), squares, times)
+        totals = totals - visits * samples.mean(0)
+        measure, lean = (measure_q_errors, 0.0) if model.spec.q else (measure_errors, 0.5)
+        errors = measure(visits, totals, squares, times)
 
         spread = samples.var(0) + 1e-30
-        inflation = _inflation(errors.mean, errors.noise, spread, counts).clamp_min(LEAST_DOUBT)
+        inflation = _inflation(errors.mean, errors.noise, spread, counts, lean).clamp_min(
+            LEAST_DOUBT
+        )
         # Errors have heavy tails: one beyond what noise reaches in this many cells is believed.
         outlier = errors.mean.square() - 2 * math.log(len(counts) + 1) * errors.noise
         doubt = (inflation * spread).maximum(outlier)
@@ -139,7 +157,7 @@ class Beliefs:
         self.variance = luck.lerp(errors.noise, trust) + errors.drift_variance
         # At time limits the returns lean on the critic, which hides that share of its error.
         guessed = (ledger.guessed[blocks].sum() / lengths.sum()).clamp_max(0.9)
-        shown = (counts * errors.mean).sum() / counts.sum()
+        shown = totals.sum() / counts.sum()
         self.variance += (shown * guessed / (1 - guessed)).square()
 
         # How fast the error changes from place to place shows between neighbouring anchors.
@@ -150,7 +168,7 @@ class Beliefs:
         apart = (samples - samples[:, other]).var(0) + 1e-30
         # Between close anchors it is lost in the noise, and the errors' own size bounds it.
         bound = 10 * inflation.clamp_min(1)
-        self.roughness = _inflation(gaps, noise, apart, counts).minimum(bound).clamp_min(1)
+        self.roughness = _inflation(gaps, noise, apart, counts, lean).minimum(bound).clamp_min(1)
 
         # An error that changes sign within a cell leaves no trace in its mean. It can be no larger
         # than the returns' scatter, nor much larger than the change of value across the cell.

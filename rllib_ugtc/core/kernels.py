@@ -42,7 +42,12 @@ def matmul(
     members, rows, inner = a.shape
     columns = b.shape[2]
     work = rows * inner * columns
-    if members * work <= _WORK or min(rows, inner, columns) < _SIDE or not _plain(a, b):
+    if (
+        _exporting(b)
+        or members * work <= _WORK
+        or min(rows, inner, columns) < _SIDE
+        or not _plain(a, b)
+    ):
         return _bmm(a, b, bias, out)
     if rounded and HAS_BFLOAT16:
         product = torch.bmm(a.bfloat16(), b.bfloat16())
@@ -62,6 +67,11 @@ def _bmm(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) -> Tenso
     return torch.bmm(a, b, out=out) if bias is None else torch.baddbmm(bias, a, b, out=out)
 
 
+def _exporting(x: Tensor) -> bool:
+    """An export passes stand-ins, whose batch has no size yet to choose a kernel by."""
+    return type(x) is not Tensor
+
+
 def _plain(a: Tensor, b: Tensor) -> bool:
     # oneDNN's product has no autograd formula.
     return a.is_cpu and a.dtype == torch.float32 and not (a.requires_grad or b.requires_grad)
@@ -73,7 +83,7 @@ def _dense(matrix: Tensor) -> Tensor:
 
 
 def _tanh_(x: Tensor) -> Tensor:
-    if x.numel() < 1024 or x.requires_grad or not x.is_cpu:
+    if _exporting(x) or x.numel() < 1024 or x.requires_grad or not x.is_cpu:
         return x.tanh_()
     # tanh(x) = 2 sigmoid(2x) - 1, and torch's sigmoid is several times faster than its tanh.
     return torch.add(_MINUS_ONE, x.add_(x).sigmoid_(), alpha=2, out=x)

@@ -115,7 +115,9 @@ class PlanarRunners(Lockstep):
             step(model, world, substeps)
         self._read_starts()
         rewards = task._forward_reward_weight * ((self.state[:, 0] - before) / task.dt)
-        healthy: Any = ((self.healthy[:, 0] < self.state) & (self.state < self.healthy[:, 1])).all(1)
+        healthy: Any = ((self.healthy[:, 0] < self.state) & (self.state < self.healthy[:, 1])).all(
+            1
+        )
         if self.falls:
             rewards += healthy * task._healthy_reward
         return rewards - task._ctrl_cost_weight * np.square(actions).sum(1), ~healthy

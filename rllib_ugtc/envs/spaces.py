@@ -42,7 +42,7 @@ def describe(space: spaces.Space) -> Description:
     )
 
 
-class _Leaf:
+class Leaf:
     """One array within an observation. Discrete ones become one-hot vectors."""
 
     def __init__(self, path: tuple[Any, ...], description: Description) -> None:
@@ -87,12 +87,12 @@ class _Leaf:
         return hot
 
 
-def _leaves(description: Description, path: tuple[Any, ...] = ()) -> Iterator[_Leaf]:
+def _leaves(description: Description, path: tuple[Any, ...] = ()) -> Iterator[Leaf]:
     if "parts" in description:
         for key, part in description["parts"]:
             yield from _leaves(part, (*path, key))
     else:
-        yield _Leaf(path, description)
+        yield Leaf(path, description)
 
 
 class ObservationCodec:

@@ -196,11 +196,12 @@ class EpisodeEvaluator(Evaluator):
     def __init__(self, source: EnvSource, config: Any, module: Any, local_runner: Any) -> None:
         self.runner = stand_in(config, module, in_evaluation=True)
         self.local_runner = local_runner
-        super().__init__(source, config.settings, config.settings.evaluation_duration)
 
-    def _stepper(self, source: EnvSource, count: int) -> Stepper:
-        self.batch = EpisodeBatch(source, count, self.runner)
-        return Stepper(source, count, envs=self.batch)
+        def stepper(count: int) -> Stepper:
+            self.batch = EpisodeBatch(source, count, self.runner)
+            return Stepper(source, count, envs=self.batch)
+
+        super().__init__(source, config.settings, config.settings.evaluation_duration, stepper)
 
     def score(self, model: Policy, *, fresh: bool = False) -> Score:
         if self.local_runner:

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_validator
 
-from rllib_ugtc.errors import InputError, unknown
+from rllib_ugtc.errors import InputError, needs_extra, unknown
 from rllib_ugtc.settings.kinds import Float, Int, Listed
 from rllib_ugtc.settings.method import METHODS, Method
 from rllib_ugtc.settings.reading import number, read_mapping
@@ -194,8 +193,8 @@ class SweepFile(BaseModel):
                 )
         if self.scheduler == "pbt" and self.num_samples < 2:
             raise InputError("num_samples: pbt needs a population of 2 or more; raise it")
-        if optuna and find_spec("optuna") is None:
-            raise InputError("search_alg: optuna is missing; pip install 'rllib-ugtc[optuna]'")
+        if optuna:
+            needs_extra("optuna", "optuna")
 
 
 @contextmanager
