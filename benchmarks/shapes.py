@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.command import print_header, print_row
 from benchmarks.contestants import enter
 from benchmarks.measure import speed, warm_up
 from benchmarks.workloads import Workload
@@ -88,15 +89,13 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     header = ["Backbone", "Task", "Envs × steps", "Minibatch", "Layers", "SB3", "Plain"]
-    header += [f"`{prefix}`" for prefix in VARIANTS[1:]]
-    print("| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
+    print_header(*header, *(f"`{prefix}`" for prefix in VARIANTS[1:]))
     for backbone in options.backbones:
         for shape in SHAPES[backbone]:
             theirs, *ours = race(backbone, shape, options.turns)
             cells = [f"`{backbone}`", shape.env, f"{shape.envs} × {shape.length}", shape.minibatch]
             cells += [", ".join(map(str, shape.hiddens)), f"{theirs:,.0f}"]
-            cells += [f"{own / theirs:.2f}" for own in ours]
-            print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+            print_row(cells + [f"{own / theirs:.2f}" for own in ours])
 
 
 if __name__ == "__main__":

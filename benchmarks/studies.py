@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from benchmarks.command import print_header
 from rllib_ugtc import Agent, UGTCConfig
 from rllib_ugtc.calibration.scores import score
 from rllib_ugtc.calibration.truth import Truth, tabulate, true_values
@@ -64,7 +65,7 @@ def standard_error(results: Sequence[Figures], name: str) -> float:
 
 
 def print_intervals(results: dict[str, list[Figures]]) -> None:
-    print("| Task | Critic | Seeds | Coverage | Width | Interval score |\n" + "|---" * 6 + "|")
+    print_header("Task", "Critic", "Seeds", "Coverage", "Width", "Interval score")
     for label, runs in results.items():
         print(
             f"| {label} | {len(runs)} "

@@ -5,27 +5,16 @@ python -m benchmarks.sweep_overhead [--trials 40] [--seconds 10] [--method M] [-
 
 import argparse
 import json
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
 from ray._private.utils import get_num_cpus
 
+from benchmarks.command import ugtc
+
 TARGET = 1.25
 PILOT_STEPS = 30_000
-
-
-def ugtc(*arguments: object) -> float:
-    """Run the command, and return the seconds that it took."""
-    start = time.perf_counter()
-    command = [sys.executable, "-m", "rllib_ugtc", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stdout + done.stderr)
-    return time.perf_counter() - start
 
 
 def summaries(folder: Path) -> list[dict[str, Any]]:

@@ -1,19 +1,20 @@
-"""The arithmetic of a layer, each piece through the fastest kernel that torch has for it."""
+"""The arithmetic of a layer, each piece through the fastest kernel at hand."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rllib_ugtc.core.specs import Activation
+from rllib_ugtc.core.tape import apply_ufunc_
 
 _ONEDNN = torch.backends.mkldnn.is_available()
 # Any other processor would emulate it, more slowly than it computes in float32.
 HAS_BFLOAT16 = _ONEDNN and torch.cpu._is_avx512_bf16_supported()
-_MINUS_ONE = torch.tensor(-1.0)
 _aten = torch.ops.aten
 
 # A product with fewer multiplications, or a shorter side, does not repay a call to oneDNN.
@@ -74,7 +75,8 @@ def _exporting(x: Tensor) -> bool:
 
 def _plain(a: Tensor, b: Tensor) -> bool:
     # oneDNN's product has no autograd formula.
-    return a.is_cpu and a.dtype == torch.float32 and not (a.requires_grad or b.requires_grad)
+    differentiated = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
+    return a.is_cpu and a.dtype == torch.float32 and not differentiated
 
 
 def _dense(matrix: Tensor) -> Tensor:
@@ -83,10 +85,9 @@ def _dense(matrix: Tensor) -> Tensor:
 
 
 def _tanh_(x: Tensor) -> Tensor:
-    if _exporting(x) or x.numel() < 1024 or x.requires_grad or not x.is_cpu:
+    if _exporting(x) or x.requires_grad or not x.is_cpu or x.dtype != torch.float32:
         return x.tanh_()
-    # tanh(x) = 2 sigmoid(2x) - 1, and torch's sigmoid is several times faster than its tanh.
-    return torch.add(_MINUS_ONE, x.add_(x).sigmoid_(), alpha=2, out=x)
+    return apply_ufunc_(np.tanh, x)  # ten times as fast as torch's
 
 
 class Nonlinearity(NamedTuple):

@@ -15,7 +15,7 @@ from rllib_ugtc.core.specs import Activation
 # Long batches go through in pieces: the activations stay in cache and memory stays bounded.
 CHUNK = 1024
 GPU_CHUNK = 1 << 16
-WIDE = 192
+CACHED = 48 * 1024  # numbers in one layer of one member
 
 
 class StackedMLP(nn.Module):
@@ -62,7 +62,8 @@ class StackedMLP(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         """[features, batch] to [members, outputs, batch], for a batch of any length."""
-        return torch.cat([self.trace(chunk)[-1] for chunk in chunks(inputs)], dim=2)
+        pieces = [self.trace(chunk)[-1] for chunk in chunks(inputs)]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=2)
 
     def backward(
         self, trace: list[Tensor], gradient: Tensor, rounding: Rounding = Rounding.NONE
@@ -123,11 +124,11 @@ class StackedMLP(nn.Module):
         alone.members, alone.layers = 1, [(own(weight), own(bias)) for weight, bias in self.layers]
         return alone
 
-    def parts(self) -> list["StackedMLP"]:
-        """The stack, in the pieces that are fastest to run: wide members on a CPU go one by one,
-        so that each one's activations stay in cache."""
-        wide = max(self.sizes) >= WIDE and self.weights[0].is_cpu
-        return [self.member(index) for index in range(self.members)] if wide else [self]
+    def parts(self, batch: int) -> list["StackedMLP"]:
+        """The stack, in the pieces that are fastest to run: on a CPU, members with many
+        activations go one by one, so that these stay in cache."""
+        apart = self.members > 1 and max(self.sizes) * batch >= CACHED and self.layers[0][0].is_cpu
+        return [self.member(index) for index in range(self.members)] if apart else [self]
 
 
 def chunks(batch: Tensor, shrink: int = 1) -> tuple[Tensor, ...]:

@@ -65,7 +65,7 @@ class OffPolicy(Trainer):
         self._targets = [(flatten(self.target_q.parameters()).values, q.values)]
         if self.target_actor:
             self._targets.append((flatten(self.target_actor.parameters()).values, actor.values))
-        self._q, self._target_q = model.q.parts(), self.target_q.parts()
+        self._q, self._target_q = (q.parts(self.batch_size) for q in (model.q, self.target_q))
         self._climbed = self._q if self.sac else [model.q.member(0)]
 
         self.register_buffer("seen", torch.tensor(0))

@@ -1,5 +1,6 @@
 """UGTC for a training loop of your own."""
 
+import math
 from typing import Any, get_args
 
 import torch
@@ -36,7 +37,8 @@ class UGTCModule(nn.Module):
     def forward(self, obs: Any) -> Tensor:
         """Values [critics, ...] of observations [..., obs_dim]; the fast critic comes first."""
         obs = self._tensor(obs)
-        return self.critics(obs.reshape(-1, self.obs_dim).T).view(-1, *obs.shape[:-1])
+        values = self.critics(obs.reshape(-1, self.obs_dim).T)
+        return values.view(len(values), *obs.shape[:-1])
 
     @torch.inference_mode(False)  # what it keeps must be fit for a later backward pass
     @torch.no_grad()
@@ -67,7 +69,7 @@ class UGTCModule(nn.Module):
             wanted = wide if name.endswith("obs") else shape
             if list(column.shape) != wanted:
                 raise ValueError(f"{name} has shape {list(column.shape)}, but must be {wanted}")
-            if not column.sum().isfinite():
+            if not math.isfinite(column.sum()):
                 raise ValueError(f"{name} holds NaN or infinity")
 
         grid = (len(rewards), -1)
@@ -77,9 +79,10 @@ class UGTCModule(nn.Module):
         values = self(obs)
         # Nearly every next observation is the following row of `obs`, whose values are known.
         next_values = values.roll(-1, 1)
-        unknown = (next_obs != obs.roll(-1, 0)).any(-1) & ~steps.terminated
-        if unknown.any():
-            next_values[:, unknown] = self(next_obs[unknown])
+        unknown = ~steps.terminated
+        unknown[:-1] &= (next_obs[:-1] - obs[1:]).abs_().sum(-1) > 0
+        times, envs = unknown.nonzero().T
+        next_values[:, times, envs] = self(next_obs[times, envs])
         self.estimate = self.critics.estimate(steps, values, next_values, gamma)
         self._observations = obs.flatten(0, 1).clone()  # the caller may refill its buffer
         if self.training:

@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 Result = TypeVar("Result")
@@ -22,7 +23,7 @@ _ARITHMETIC = {"add", "sub", "mul", "div"}
 
 
 class _Call(NamedTuple):
-    op: OpOverload
+    op: OpOverload | np.ufunc
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     made: tuple[Tensor, ...]  # what it allocated
@@ -68,6 +69,14 @@ class Tape(Generic[Result]):
             kernel()
 
 
+def apply_ufunc_(ufunc: np.ufunc, x: Tensor) -> Tensor:
+    """A NumPy function in place, where a tape would otherwise not see it."""
+    if isinstance(recorder := _get_current_dispatch_mode(), _Recorder):
+        recorder.calls.append(_Call(ufunc, (x,), {}, ()))
+    ufunc(array := x.numpy(), array)
+    return x
+
+
 def _is_composite(op: OpOverload) -> bool:
     return op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
 
@@ -106,8 +115,10 @@ def _share_memory(calls: list[_Call], kept: set[int]) -> list[_Call]:
     return shared
 
 
-def _bind(op: OpOverload, args: Any, kwargs: Any, made: tuple[Tensor, ...]) -> Callable[[], Any]:
+def _bind(op: Any, args: Any, kwargs: Any, made: tuple[Tensor, ...]) -> Callable[[], Any]:
     """The call, through torch's quickest door, writing to the tensors that it `made`."""
+    if isinstance(op, np.ufunc):
+        return partial(op, array := args[0].numpy(), array)
     name = op.overloadpacket.__name__
     if name.rstrip("_") in _ARITHMETIC and not isinstance(args[1], Tensor):
         args = args[0], torch.tensor(args[1], dtype=torch.result_type(*args))

@@ -128,7 +128,7 @@ def _draw_curves(charts: Charts, curve: Curve, background: list[list[Trial]]) ->
             x = np.concatenate([np.append(grid, np.nan) for grid, _ in back])
             y = np.concatenate([np.append(values.mean(axis=0), np.nan) for _, values in back])
             axes.plot(x, y, color=GREY, linewidth=0.6, zorder=0.5)
-        _draw_bands(axes, front)
+        draw_bands(axes, front)
         axes.set(xlim=(0, None), ylim=curve.limits)
         axes.xaxis.set_major_formatter(lambda value, _: _short(value))
 
@@ -145,14 +145,14 @@ def _draw_calibration(charts: Charts) -> None:
     if coverages:
         with _picture(charts, "Coverage of value intervals", "stated level") as axes:
             axes.axline((1, 1), slope=1, color=GREY, linestyle="dashed", linewidth=1)
-            _draw_bands(axes, coverages, marked=True)
+            draw_bands(axes, coverages, marked=True)
             axes.set(xlim=(None, 1), ylim=(0, 1.02))
         with _picture(charts, "Width of value intervals", "stated level") as axes:
-            _draw_bands(axes, widths, marked=True)
+            draw_bands(axes, widths, marked=True)
             axes.set(xlim=(None, 1), ylim=(0, None))
 
 
-def _draw_bands(axes: "Axes", lines: list[tuple[Line, Series]], *, marked: bool = False) -> None:
+def draw_bands(axes: "Axes", lines: list[tuple[Line, Series]], *, marked: bool = False) -> None:
     # The seeds set the view: the band of two or three may be many times as tall as the curves.
     for _, (grid, values) in lines:
         for edge in (values.min(axis=0), values.max(axis=0)):

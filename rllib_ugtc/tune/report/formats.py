@@ -84,7 +84,7 @@ def _markdown_text(text: str) -> str:
 
 def _markdown_table(rows: list[Row]) -> str:
     def cell(value: Value) -> str:
-        return _markdown_text(value) if isinstance(value, str) else " ".join(_parts(value)).strip()
+        return _markdown_text(value) if isinstance(value, str) else spelled(value)
 
     names = _columns(rows)
     lines = [
@@ -107,6 +107,10 @@ def _heading(name: str) -> str:
 
 def _numeric(rows: list[Row], name: str) -> bool:
     return name == "seeds" or not isinstance(rows[0].values[name], str)
+
+
+def spelled(value: Value) -> str:
+    return " ".join(_parts(value)).strip()
 
 
 def _parts(value: Value) -> tuple[str, str]:
