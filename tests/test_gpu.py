@@ -1,5 +1,7 @@
 """A GPU learns what the CPU does. Needs only torch: `pytest --noconftest tests/test_gpu.py`."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -63,6 +65,25 @@ def test_a_chain_with_other_noise_does_not_match():
     cpu, gpu, again = (learn("ugtc-lt-ppo", d, {})[0] for d in ("cpu", "cuda", "cuda"))
     assert distance(gpu, cpu) > 0.05
     assert torch.equal(gpu, again)
+
+
+@needs_gpu
+@pytest.mark.parametrize("method", ["ppo", "ugtc-lt-ppo", "sac", "ugtc-td3", "ugtc-lt-sac"])
+def test_more_gradient_steps_bring_no_more_waiting_for_the_device(method):
+    def waits(repeats):
+        work = {"num_epochs": repeats, "inner_steps": repeats, "updates_per_step": repeats}
+        exercise = Exercise(method, "cuda", **SMALL | work)
+        for iteration in range(6):
+            rollout = exercise.rollout(iteration)
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                torch.cuda.set_sync_debug_mode("warn")
+                exercise.trainer.update(rollout, RATES, iteration)
+                torch.cuda.set_sync_debug_mode("default")
+        return sum("synchronizing" in str(warning.message) for warning in caught)
+
+    few, many = waits(1), waits(4)
+    print(f"{method}: {few} waits")
+    assert 0 < few == many
 
 
 @needs_gpu

@@ -57,13 +57,13 @@ class Chain(nn.Module):
         return. Gives the chain's diagnostics.
         """
         spec, count, device = self.spec, len(inputs), inputs.device
-        iteration = int(self.sampler.batches)
+        ordinal = self.sampler.batches + 1  # of this batch
         if spec.noise_scale is None:
-            share = max(0.05, 1 / (iteration + 1))
+            share = ordinal.reciprocal().clamp_min_(0.05)
             self.variance.lerp_(errors.square().mean(1).clamp_min_(1e-8), share)
         else:
             self.variance.fill_(spec.noise_scale**2)
-        weight = self._weight(inputs, returns, iteration, generator)
+        weight = self._weight(inputs, returns, generator)
         emphasis = inputs.new_ones(count) if emphasis is None else emphasis
         rows = torch.cat([inputs, returns.T, emphasis[:, None]], 1)
         if self._rows.shape != rows.shape:
@@ -79,7 +79,7 @@ class Chain(nn.Module):
             weight[self.owner],
             size=size,
             count=len(passes) * len(passes[0]),
-            seen=(iteration + 1) * count,
+            seen=ordinal * count,
         )
         noise = self.noise_source(generator)
         for minibatches in passes:
@@ -90,7 +90,7 @@ class Chain(nn.Module):
                 self.auxiliary.copy_(torch.cat([self.auxiliary[1:], self.flat.values[None]]))
         self.sampler.end()
         return {
-            "chain_step_size": self.sampler.step_size.median(),
+            "chain_step_size": self.sampler.step_size[:: len(self.owner) // 1000 + 1].median(),
             "chain_weight": weight,
             "chain_batch_noise": self.sampler.batch_noise_share(),
         }
@@ -106,14 +106,12 @@ class Chain(nn.Module):
             self.network.sizes[0],
         )
         inputs, returns, weights = columns[:features], columns[features:-1], columns[-1]
-        rounding = Rounding.GRADIENTS if self.spec.bfloat16 else Rounding.NONE
+        rounding = Rounding.GRADIENTS.allowed(self.spec.bfloat16)
         self.network.regress(inputs, returns, weights / len(minibatch), rounding)
         self.team.sum_(self.flat.gradient)
         self.sampler.step(noise)
 
-    def _weight(
-        self, inputs: Tensor, returns: Tensor, iteration: int, generator: torch.Generator
-    ) -> Tensor:
+    def _weight(self, inputs: Tensor, returns: Tensor, generator: torch.Generator) -> Tensor:
         def fit() -> Tensor:
             return importance.log_likelihood(returns - self.network(inputs.T)[:, 0], self.variance)
 
@@ -130,7 +128,7 @@ class Chain(nn.Module):
         if self.spec.importance_weight == "kernel":
             chosen = torch.randint(len(inputs), (KERNEL_POINTS,), generator=generator)
             inputs, returns = inputs[chosen], returns[:, chosen]
-            if iteration:
+            if self.sampler.batches:
                 known = self.known_inputs, self.known_returns
                 evidence = importance.kernel_evidence(inputs, returns, *known)
                 weight = importance.importance_weight(fit(), evidence)

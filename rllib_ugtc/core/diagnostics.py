@@ -31,5 +31,6 @@ def describe(
         if estimate.gate is not None and estimate.disagreement is not None:
             figures |= {"gate_mean": estimate.gate, "disagreement": estimate.disagreement}
             histogram = torch.histc(estimate.gate, GATE_BINS, 0, 1).long().tolist()
-    means = torch.stack([figure.mean() for figure in figures.values()]).tolist() if figures else []
+    scalars = [figure.mean() if figure.ndim else figure for figure in figures.values()]
+    means = torch.stack(scalars).tolist() if figures else []
     return Diagnostics(dict(zip(figures, means, strict=True)), histogram)

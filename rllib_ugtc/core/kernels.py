@@ -30,6 +30,9 @@ class Rounding(IntEnum):
     GRADIENTS = 1
     ALL = 2
 
+    def allowed(self, bfloat16: bool) -> "Rounding":
+        return self if bfloat16 else Rounding.NONE
+
 
 def matmul(
     a: Tensor,

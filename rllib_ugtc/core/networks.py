@@ -132,7 +132,8 @@ class StackedMLP(nn.Module):
 
 
 def chunks(batch: Tensor, shrink: int = 1) -> tuple[Tensor, ...]:
-    return batch.split((CHUNK if batch.is_cpu else GPU_CHUNK) // max(shrink, 1) or 1, dim=-1)
+    size = (CHUNK if batch.is_cpu else GPU_CHUNK) // max(shrink, 1) or 1
+    return (batch,) if batch.shape[-1] <= size else batch.split(size, dim=-1)
 
 
 class Flat(NamedTuple):

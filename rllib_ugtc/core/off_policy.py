@@ -70,8 +70,9 @@ class OffPolicy(Trainer):
 
         self.register_buffer("seen", torch.tensor(0))
         self._lr = self.flat.values.new_zeros(())
-        self._rounding = Rounding.ALL if spec.bfloat16 else Rounding.NONE
+        self._rounding = Rounding.ALL.allowed(spec.bfloat16)
         graphed = team.size == 1
+        self._find_targets = Graphed(self._round_targets)
         self._take_q_step = Graphed(self._q_step, graphed)
         self._take_actor_step = Graphed(self._actor_step, graphed)
 
@@ -129,9 +130,7 @@ class OffPolicy(Trainer):
             )
             if self.settings.advantage_weight:
                 advice = list(columns.split(each, 1))
-        if isinstance(
-            self.q_updater, Chain
-        ):  # it moves first, and the actor follows the new sample
+        if isinstance(self.q_updater, Chain):  # it moves first; the actor follows the new sample
             figures |= self._sample_q(self.q_updater, batches, noises, subsets, rates, generator)
         for index, (batch, noise, subset) in enumerate(zip(batches, noises, subsets, strict=True)):
             if isinstance(self.q_updater, Optimizer):
@@ -158,7 +157,8 @@ class OffPolicy(Trainer):
         batches = torch.cat(rows).view(-1, count, size).transpose(0, 1).contiguous()
         noises = torch.randn(count, 2, model.distribution.dimensions, size, generator=generator)
         order = torch.rand(count, model.q.members, generator=generator).argsort(1)
-        return batches, noises.to(self.device), order[:, : self.settings.q_subset].to(self.device)
+        subsets = order[:, : self.settings.q_subset].to(self.device, non_blocking=True)
+        return batches, noises.to(self.device, non_blocking=True), subsets
 
     def _bellman_targets(
         self, batch: Tensor, noise: Tensor, subset: Tensor
@@ -177,6 +177,11 @@ class OffPolicy(Trainer):
         if self.sac:
             ahead.addcmul_(self.sac.log_alpha.exp(), log_probs, value=-1)
         return torch.addcmul(rewards, discounts, ahead), values
+
+    def _round_targets(self, *each: Tensor) -> tuple[Tensor, ...]:
+        """`_bellman_targets` for each update of a round, side by side."""
+        parts = zip(*map(self._bellman_targets, *each), strict=True)
+        return tuple(torch.cat(part, 1) for part in parts)
 
     def _q_step(self, batch: Tensor, noise: Tensor, subset: Tensor) -> Tensor:
         assert isinstance(self.q_updater, Optimizer)
@@ -198,8 +203,7 @@ class OffPolicy(Trainer):
         rates: Rates,
         generator: torch.Generator,
     ) -> dict[str, Tensor]:
-        parts = zip(*map(self._bellman_targets, batches, noises[:, 0], subsets), strict=True)
-        targets, ahead = (torch.cat(part, 1) for part in parts)
+        targets, ahead = self._find_targets(batches, noises[:, 0], subsets)
         inputs = batches[:, : self.widths[0]].mT.flatten(0, 1)
         errors = targets[:, : self.batch_size] - self.model.q(batches[0, : self.widths[0]])[:, 0]
         weights = None

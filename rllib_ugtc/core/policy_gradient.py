@@ -41,7 +41,7 @@ class PolicyGradient(Trainer):
             self.chain = Chain(model.critics.network, sampled, spec.chain, team)
         self.optimizer = Optimizer(spec.optimizer, optimized, spec.grad_clip)
         # A rounded forward pass would put noise into the ratios of a narrow policy.
-        self._rounding = Rounding.GRADIENTS if spec.bfloat16 else Rounding.NONE
+        self._rounding = Rounding.GRADIENTS.allowed(spec.bfloat16)
         # These stay in place from one update to the next, as `Graphed` needs.
         self._rates = self.flat.values.new_zeros(4)
         self._lr, self._low, self._high, self._entropy_coeff = self._rates
@@ -90,8 +90,8 @@ class PolicyGradient(Trainer):
             **figures,
             policy_loss=-last.surrogate,
             entropy=model.distribution.entropy(last.actor[-1][0], last.actor[-2][0]),
-            approx_kl=last.log_ratio.expm1() - last.log_ratio,
-            clip_fraction=(last.log_ratio.expm1().abs() > self._high - 1).float(),
+            approx_kl=(change := last.log_ratio.expm1()) - last.log_ratio,
+            clip_fraction=(change.abs() > self._high - 1).float(),
         )
 
     def _load(self, inputs: Tensor, rollout: Rollout, estimate: Estimate, rates: Rates) -> None:

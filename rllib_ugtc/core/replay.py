@@ -53,7 +53,8 @@ class Replay:
 
     def transitions(self, shape: tuple[int, ...], generator: torch.Generator) -> Sample:
         places = torch.randint(self.held * self.rows.shape[1], shape, generator=generator)
-        rows = self.rows.flatten(0, 1).index_select(0, places.flatten().to(self.rows.device))
+        places = places.flatten().to(self.rows.device, non_blocking=True)
+        rows = self.rows.flatten(0, 1).index_select(0, places)
         return self._sample(rows.view(*shape, -1))
 
     def windows(self, length: int, count: int, generator: torch.Generator) -> tuple[Sample, Tensor]:
@@ -62,12 +63,12 @@ class Replay:
         A window stops at its episode's end or at the newest row, where it counts as truncated.
         The rest of it repeats that last step, and is not real.
         """
-        device = self.rows.device
         starts = torch.randint(
             self.written - self.held, self.written, (count,), generator=generator
         )
-        envs = torch.randint(self.rows.shape[1], (count,), generator=generator).to(device)
-        times = (starts + torch.arange(length)[:, None]).clamp_max_(self.written - 1).to(device)
+        envs = torch.randint(self.rows.shape[1], (count,), generator=generator)
+        times = (starts + torch.arange(length)[:, None]).clamp_max_(self.written - 1)
+        envs, times = (part.to(self.rows.device, non_blocking=True) for part in (envs, times))
         rows = self.rows[times % len(self.rows), envs]
         rows[..., -1].masked_fill_((times == self.written - 1) & (rows[..., -2] == 0), 1)
         ends = rows[..., -2:].any(-1)

@@ -1,5 +1,6 @@
 """UGTC off-policy: advantages of stored actions, from contiguous windows of the replay."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,9 @@ from torch import Tensor, nn
 from rllib_ugtc.core.advantages import Estimate
 from rllib_ugtc.core.chain import Chain
 from rllib_ugtc.core.critics import GatedCritics
-from rllib_ugtc.core.networks import Flat
+from rllib_ugtc.core.graphs import Graphed
+from rllib_ugtc.core.kernels import Rounding
+from rllib_ugtc.core.networks import Flat, StackedMLP
 from rllib_ugtc.core.optimizers import Optimizer
 from rllib_ugtc.core.q_model import QModel
 from rllib_ugtc.core.replay import Replay
@@ -34,6 +37,7 @@ class ReplayAdvantages(nn.Module):
             if spec.chain
             else Optimizer(spec.optimizer, flat, spec.grad_clip)
         )
+        self._take_step = Graphed(partial(self._step, critics.network), team.size == 1)
 
     def advise(
         self, model: QModel, replay: Replay, steps: int, rates: Rates, generator: torch.Generator
@@ -52,9 +56,9 @@ class ReplayAdvantages(nn.Module):
         whole = critics.estimate(windows.steps, values[:, :-1], next_values, gamma, unit, generator)
 
         # Steps that are not real give their places to real ones, so that shapes never change.
-        places = real.flatten().nonzero()[:, 0]
-        order = torch.randperm(real.numel(), generator=generator).to(places.device)
-        chosen = places[order % len(places)]
+        places = real.flatten().byte().argsort(descending=True, stable=True)
+        order = torch.randperm(real.numel(), generator=generator).to(real.device, non_blocking=True)
+        chosen = places[order % real.sum()]
         estimate = Estimate(*(part.flatten(-2)[..., None, chosen] for part in vars(whole).values()))
         inputs = inputs[:, chosen]
         self._fit(model, inputs, estimate, rates, generator)
@@ -72,15 +76,19 @@ class ReplayAdvantages(nn.Module):
         rates: Rates,
         generator: torch.Generator,
     ) -> None:
-        assert model.critics and self.spec.minibatch_size
+        assert self.spec.minibatch_size
         targets = model.returns.standardize(estimate.targets[:, 0])
         if isinstance(self.updater, Chain):
             errors = targets - model.returns.standardize(estimate.values[:, 0])
             self.updater.advance(inputs.T, targets, errors, rates.critic_lr, generator)
             return
-        lr, size = inputs.new_tensor(rates.lr), self.spec.minibatch_size
+        lr, size = inputs.new_full((), rates.lr), self.spec.minibatch_size
         for x, y in zip(inputs.split(size, 1), targets.split(size, 1), strict=True):
-            share = self.team.share
-            model.critics.network.regress(share(x), share(y), 1 / y.shape[1])
-            self.team.sum_(self.updater.flat.gradient)
-            self.updater.step(lr)
+            self._take_step(x, y, lr)
+
+    def _step(self, network: StackedMLP, inputs: Tensor, targets: Tensor, lr: Tensor) -> None:
+        assert isinstance(self.updater, Optimizer)
+        share, rounding = self.team.share, Rounding.GRADIENTS.allowed(self.spec.bfloat16)
+        network.regress(share(inputs), share(targets), 1 / targets.shape[1], rounding)
+        self.team.sum_(self.updater.flat.gradient)
+        self.updater.step(lr)

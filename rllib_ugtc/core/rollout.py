@@ -31,9 +31,13 @@ class Rollout:
         return along[..., 1:, :].mT.masked_scatter(self.steps.truncated.T, final).mT
 
     def to(self, device: torch.device) -> "Rollout":
+        """In one transfer."""
         if self.observations.device == device:
             return self
-        return map_columns(lambda _, column: column.to(device, non_blocking=True), self)
+        flat: list[Tensor] = []
+        map_columns(lambda _, column: flat.append(column.flatten().float()), self)
+        parts = iter(torch.cat(flat).to(device, non_blocking=True).split(list(map(len, flat))))
+        return map_columns(lambda _, like: next(parts).view(like.shape).to(like.dtype), self)
 
     def __reduce__(self) -> tuple[Callable[..., "Rollout"], tuple[Any, ...]]:
         # Arrays cross Ray's object store as plain buffers; tensors would go through torch.save.

@@ -50,7 +50,14 @@ class Sampler(nn.Module):
         self._count = 1
 
     def begin(
-        self, lr: float, variance: Tensor, weight: Tensor, *, size: int, count: int, seen: int
+        self,
+        lr: float,
+        variance: Tensor,
+        weight: Tensor,
+        *,
+        size: int,
+        count: int,
+        seen: Tensor | int,
     ) -> None:
         """Prepare for `count` steps on minibatches of `size`, `seen` transitions into the run.
 
@@ -69,7 +76,7 @@ class Sampler(nn.Module):
         self._lr.fill_(lr)
         # Steps on one batch share its error, so each carries `count` times that error's variance.
         torch.mul(self.force_variance, count, out=self._batch_noise)
-        allowed = NOISE_SHARE * max(1, BURN_IN * population / seen) * self._heat
+        allowed = NOISE_SHARE * (self._heat * (BURN_IN * population / seen)).maximum(self._heat)
         torch.minimum(allowed / (self._batch_noise + 1e-30), 0.1 / self._pull, out=self._ceiling)
 
     def step(self, noise: Tensor) -> None:

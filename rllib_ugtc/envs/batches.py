@@ -76,6 +76,7 @@ class CartPoles(CartPoleVectorEnv):
     """Gymnasium's vectorised CartPole, with resets left to the caller."""
 
     metadata = {"autoreset_mode": AutoresetMode.DISABLED}  # noqa: RUF012
+    fewest = 4  # with fewer envs than this, stepping them in turn is as fast
     state: Any
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:

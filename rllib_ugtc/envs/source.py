@@ -155,7 +155,9 @@ class EnvSource:
             return make_bullet(spec.id, count)
         if (kind := LOCKSTEP.get(spec.id)) and not self.config and count >= kind.fewest:
             return kind(self.several(count), self.time_limit or sys.maxsize)
-        entry: Any = CartPoles if spec.vector_entry_point == _CARTPOLE else spec.vector_entry_point
+        entry: Any = spec.vector_entry_point
+        if entry == _CARTPOLE:
+            entry = CartPoles if count >= CartPoles.fewest else None
         if entry is None:
             return None
         entry = load_env_creator(entry) if isinstance(entry, str) else entry

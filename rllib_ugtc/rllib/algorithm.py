@@ -226,7 +226,7 @@ class UGTC(checkpoints.Checkpointing, Algorithm):
     def get_auto_filled_metrics(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         # Algorithm's own version deep-copies the whole config in every iteration.
         filled = super(Algorithm, self).get_auto_filled_metrics(*args, **kwargs)
-        return filled | {"config": dict(self.settings)}
+        return filled | {"config": dict(vars(self.settings))}
 
     def _check_whole(self) -> None:
         if not self._whole:

@@ -71,9 +71,9 @@ class ColumnarEnvRunner(EnvRunner):
 
     def sample(self, **_: Any) -> Rollout:
         rollout = self.collector.collect(self.module.model, self.iteration)
-        counters = self.index, self.iteration
+        stream = self.settings.seed, seeding.Stream.GATE, self.index, self.iteration
         shared = {
-            "generator": seeding.generator(self.settings.seed, seeding.Stream.GATE, *counters)
+            "generator": seeding.generator(*stream) if self.settings.gate == "shuffled" else None
         }
         self.iteration += 1
         return self.connector(rl_module=self.module, batch=rollout, episodes=[], shared_data=shared)
