@@ -69,6 +69,7 @@ def our_settings(method: str, workload: Workload, seed: int) -> dict[str, Any]:
         "fcnet_hiddens": list(workload.hiddens),
         "fcnet_activation": workload.activation,
         "seed": seed,
+        "bullet_processes": 1,
     }
     if parts.backbone == "a2c":
         settings |= {"clip_param": None}

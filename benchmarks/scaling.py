@@ -29,6 +29,7 @@ GRADIENT_STEPS = WALKER.epochs * WALKER.batch // WALKER.minibatch
 _TWO_RUNNERS = {"num_env_runners": 2, "num_envs_per_env_runner": WALKER.envs // 2}
 LAYOUTS: dict[str, dict[str, Any]] = {
     ONE_CORE: {},
+    "`bullet_processes=2`, the default here": {"bullet_processes": 2},
     "num_threads=2": {"num_threads": 2},
     "1 runner, overlap_sampling": {"num_env_runners": 1, "overlap_sampling": True},
     "2 runners": _TWO_RUNNERS,

@@ -77,7 +77,11 @@ def print_intervals(results: dict[str, list[Figures]]) -> None:
 def study(row: Row, seed: int) -> Figures:
     torch.set_num_threads(1)
     start = time.process_time()
-    algorithm = UGTCConfig().update_from_dict(row.settings | {"seed": seed}).build_algo()
+    algorithm = (
+        UGTCConfig()
+        .update_from_dict(row.settings | {"seed": seed, "bullet_processes": 1})
+        .build_algo()
+    )
     for _ in range(algorithm.settings.iterations):
         algorithm.train()
     agent, seconds = algorithm.agent(), time.process_time() - start

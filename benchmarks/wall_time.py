@@ -19,7 +19,9 @@ Contestant = tuple[Callable[[], int], Callable[[], float]]
 def ours(method: str, seed: int) -> Contestant:
     from rllib_ugtc import UGTCConfig
 
-    algorithm = UGTCConfig(method).environment(ENV).debugging(seed=seed).build_algo()
+    algorithm = (
+        UGTCConfig(method).environment(ENV).training(seed=seed, bullet_processes=1).build_algo()
+    )
     return (
         lambda: algorithm.train()["num_env_steps_sampled_lifetime"],
         lambda: algorithm.evaluate()["env_runners"]["episode_return_mean"],

@@ -9,6 +9,10 @@ class InputError(ValueError):
     """The user's input is wrong. The message names the cause and the mend."""
 
 
+class EnvError(RuntimeError):
+    """An env gave something that cannot be learned from."""
+
+
 def unknown(kind: str, name: object, known: Iterable[str], hint: str = "") -> InputError:
     """An error for a name that does not exist, with the nearest one that does."""
     by_lower = {option.lower(): option for option in known}

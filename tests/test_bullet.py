@@ -3,16 +3,19 @@
 import subprocess
 import sys
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, suppress
 
 import gymnasium
 import numpy as np
+import psutil
 import pybullet
 import pybullet_envs_gymnasium  # noqa: F401
 import pytest
 from gymnasium.vector import AutoresetMode
+from helpers import python, trained, weights
 
 from rllib_ugtc.envs.bullet import BULLET_TASKS, make_bullet
+from rllib_ugtc.errors import EnvError
 
 TASKS = sorted(BULLET_TASKS)
 CHEETAH, HOPPER, REACHER, WALKER = TASKS
@@ -196,6 +199,7 @@ def test_the_batches_print_nothing_and_import_little():
     code = """
 import sys
 from rllib_ugtc.envs.bullet import BULLET_TASKS, make_bullet
+from rllib_ugtc.errors import EnvError
 assert "pybullet" not in sys.modules
 print("before")
 for task in BULLET_TASKS:
@@ -223,3 +227,44 @@ print("after")
 """
     out, err = run_python(code)
     assert (out == "after\n", err == "") == (silent, silent)
+
+
+def helpers_of(algorithm):
+    return [helper.process for helper in getattr(algorithm.env_runner.env, "helpers", [])]
+
+
+def test_several_processes_train_exactly_as_one_does_and_end_with_the_run():
+    settings, ends = {"num_envs_per_env_runner": 13, "rollout_fragment_length": 40}, []
+    for processes in (1, 5):
+        with trained(2, "ppo", HOPPER, bullet_processes=processes, **settings) as algorithm:
+            helpers = helpers_of(algorithm)
+            ends.append((weights(algorithm), algorithm.progress.returns))
+    assert len(helpers) == 2 and all(helper.poll() is not None for helper in helpers)
+    assert len(ends[0][1]) > 13
+    np.testing.assert_equal(*ends)
+
+
+def test_a_helper_outlives_sigterm_and_a_broken_off_step_and_its_death_is_named():
+    settings = {"num_envs_per_env_runner": 8, "bullet_processes": 2}
+    with trained(1, "ppo", HOPPER, **settings) as algorithm, closing(make_bullet(HOPPER, 8)) as one:
+        (helper,), split, seeds = helpers_of(algorithm), algorithm.env_runner.env, list(range(8))
+        helper.terminate()
+        actions = np.zeros((8, 3), np.float32)
+        actions[0] = np.nan  # refused here, once the helper has been asked
+        with pytest.raises(ValueError, match="NaN"):
+            split.step(actions)
+        np.testing.assert_equal(split.reset(seed=seeds), one.reset(seed=seeds))
+        helper.kill()
+        with pytest.raises(EnvError, match=f"a process that steps {HOPPER} has died"):
+            algorithm.train()
+
+
+def test_a_helper_ends_when_its_run_is_killed():
+    code = (
+        "import os; from rllib_ugtc.envs.bullet_split import SplitBatch;"
+        f"batch = SplitBatch('{HOPPER}', 2, 2); batch.reset(seed=[0, 1]);"
+        "print(batch.helpers[0].process.pid, flush=True); os._exit(0)"
+    )
+    with suppress(psutil.NoSuchProcess):  # its stderr is shared, so `python` has waited for it
+        helper = psutil.Process(int(python(code).stdout))
+        assert helper.status() == psutil.STATUS_ZOMBIE or not psutil.wait_procs([helper], 30)[1]

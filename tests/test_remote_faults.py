@@ -14,7 +14,7 @@ import ray
 from gymnasium.envs.classic_control import CartPoleEnv
 
 from rllib_ugtc import UGTCConfig
-from rllib_ugtc.envs.stepper import EnvError
+from rllib_ugtc.errors import EnvError
 from rllib_ugtc.rllib import instance, learners, sampling
 
 

@@ -17,7 +17,8 @@ from toy_envs import Broken, Clock, Constant, Follow, GlobalDice, Growing
 from rllib_ugtc.core import seeding
 from rllib_ugtc.core.rollout import join, map_columns
 from rllib_ugtc.envs.source import EnvSource
-from rllib_ugtc.envs.stepper import EnvError, Stepper
+from rllib_ugtc.envs.stepper import Stepper
+from rllib_ugtc.errors import EnvError
 
 
 @pytest.mark.parametrize("ending", ["truncated", "terminated", "both"])

@@ -7,6 +7,7 @@ steps: 4k
 variants:
   η=0: {advantage_weight: 0}
   η=0.003: {advantage_weight: 0.003}
+  η=0.01: {advantage_weight: 0.01}
   η=0.03: {advantage_weight: 0.03}
   η=0.3: {advantage_weight: 0.3}
   η=0.03 window=4: {advantage_weight: 0.03, advantage_window: 4}

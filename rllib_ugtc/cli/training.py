@@ -14,8 +14,7 @@ from typing import Any
 
 from rllib_ugtc.cli.progress import progress_bar
 from rllib_ugtc.envs.source import EnvSource, check_brings_no_code
-from rllib_ugtc.envs.stepper import EnvError
-from rllib_ugtc.errors import InputError
+from rllib_ugtc.errors import EnvError, InputError
 from rllib_ugtc.runs import checkpoint
 from rllib_ugtc.runs.curve import PICTURE
 from rllib_ugtc.runs.files import WriteError

@@ -4,14 +4,13 @@ from gymnasium.vector import VectorEnv
 
 from rllib_ugtc.envs.quiet import quiet
 
-BULLET_TASKS = frozenset(
-    {
-        "HalfCheetahBulletEnv-v0",
-        "HopperBulletEnv-v0",
-        "ReacherBulletEnv-v0",
-        "Walker2DBulletEnv-v0",
-    }
-)
+# Each with the fewest envs that are worth a process of their own.
+BULLET_TASKS = {
+    "HalfCheetahBulletEnv-v0": 4,
+    "HopperBulletEnv-v0": 4,
+    "ReacherBulletEnv-v0": 32,
+    "Walker2DBulletEnv-v0": 4,
+}
 
 
 def make_bullet(env_id: str, num_envs: int) -> VectorEnv:

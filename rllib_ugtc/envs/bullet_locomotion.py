@@ -106,9 +106,10 @@ class LocomotionBatch(BulletBatch):
         before, self._potentials = self._potentials, self._potential(readings)
         rewards = self._potentials - before
         rewards += readings[:, _HEALTH]
-        rewards += (efforts * joints[:, 1::2]).dot(self._work_pay)
-        rewards += (efforts * efforts).dot(self._effort_pay)
-        rewards += (joints[:, ::2] > _JOINT_AT_LIMIT).dot(self._limit_pay)
+        # Row by row: a matrix product would round an env's reward by its place in the batch.
+        rewards += np.vecdot(efforts * joints[:, 1::2], self._work_pay)
+        rewards += np.vecdot(efforts * efforts, self._effort_pay)
+        rewards += np.vecdot(joints[:, ::2] > _JOINT_AT_LIMIT, self._limit_pay)
         return clip(scaled, _MAX_OBSERVATION), rewards, self._terminated(readings)
 
     def _read(self, client: int, contacts: list[float], values: list[float]) -> None:
@@ -187,11 +188,11 @@ class _Potential:
             arms[link, segments[link]] += complex(centre[2], centre[0])
         self._weight = links / (links + 1) / env.scene.dt
         mean_arms = arms[:links].mean(axis=0) - arms[torso]
-        self._turns = turns.T.copy()
+        self._turns = turns
         self._phases = np.angle(mean_arms)
         self._lengths = np.abs(mean_arms)
 
     def __call__(self, readings: np.ndarray) -> np.ndarray:
-        angles = readings.dot(self._turns)
+        angles = np.vecdot(readings[:, None], self._turns)
         angles += self._phases
-        return self._weight * (readings[:, _X] + np.sin(angles).dot(self._lengths))
+        return self._weight * (readings[:, _X] + np.vecdot(np.sin(angles), self._lengths))

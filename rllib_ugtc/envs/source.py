@@ -17,6 +17,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rllib_ugtc.envs.batches import CartPoles, EnvList
 from rllib_ugtc.envs.bullet import BULLET_TASKS, make_bullet
+from rllib_ugtc.envs.bullet_split import SplitBatch
 from rllib_ugtc.envs.lockstep import LOCKSTEP
 from rllib_ugtc.envs.quiet import quiet
 from rllib_ugtc.errors import InputError, unknown
@@ -101,9 +102,9 @@ class EnvSource:
     def uses_pybullet(self) -> bool:
         return "pybullet" in str(getattr(self.maker, "entry_point", ""))
 
-    def batch(self, count: int, worker: int = 0) -> VectorEnv:
+    def batch(self, count: int, worker: int = 0, cores: int = 1) -> VectorEnv:
         with self._needs_named():
-            return self._vectorized(count) or EnvList(self.several(count, worker))
+            return self._vectorized(count, cores) or EnvList(self.several(count, worker))
 
     def several(self, count: int, worker: int = 0) -> list[gym.Env]:
         with self._needs_named():
@@ -147,11 +148,13 @@ class EnvSource:
                 raise InputError(f"{self.name} has no {name}; set it in __init__")
         return env
 
-    def _vectorized(self, count: int) -> VectorEnv | None:
+    def _vectorized(self, count: int, cores: int) -> VectorEnv | None:
         spec = self.maker
         if not isinstance(spec, EnvSpec) or spec.additional_wrappers:
             return None
         if spec.id in BULLET_TASKS and not self.config:
+            if (processes := min(cores, count // BULLET_TASKS[spec.id])) > 1:
+                return SplitBatch(spec.id, count, processes)
             return make_bullet(spec.id, count)
         if (kind := LOCKSTEP.get(spec.id)) and not self.config and count >= kind.fewest:
             return kind(self.several(count), self.time_limit or sys.maxsize)

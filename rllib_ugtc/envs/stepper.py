@@ -11,12 +11,9 @@ from rllib_ugtc.envs.quiet import quiet
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.envs.spaces import ActionCodec, ObservationCodec, describe
 from rllib_ugtc.envs.state import put_state, state_of
+from rllib_ugtc.errors import EnvError
 
 _LARGEST_SQUARE = 3e38  # that float32 holds
-
-
-class EnvError(RuntimeError):
-    """An env gave something that cannot be learned from."""
 
 
 class Step(NamedTuple):
@@ -39,12 +36,10 @@ class Episodes:
 class Stepper:
     observations: np.ndarray  # [N, features]: what the next actions answer
 
-    def __init__(
-        self, source: EnvSource, count: int, worker: int = 0, envs: VectorEnv | None = None
-    ) -> None:
+    def __init__(self, source: EnvSource, count: int, envs: VectorEnv | None = None) -> None:
         """`envs` takes the place of the source's own batch."""
         self.name, self.count = source.name, count
-        self.envs = envs or source.batch(count, worker)
+        self.envs = envs or source.batch(count)
         self.observation_codec = ObservationCodec(describe(self.envs.single_observation_space))
         self.action_codec = ActionCodec(describe(self.envs.single_action_space))
         self.returns, self.lengths = np.zeros(count), np.zeros(count, np.int64)

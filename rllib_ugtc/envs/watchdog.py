@@ -8,7 +8,8 @@ import sys
 import threading
 import traceback
 
-from rllib_ugtc.envs.stepper import EnvError, Stepper
+from rllib_ugtc.envs.stepper import Stepper
+from rllib_ugtc.errors import EnvError
 
 LOOKS = 10  # in one timeout
 SHOWN_FRAMES = 3

@@ -92,6 +92,14 @@ def connect(bundles: Bundles = (), cpus: float = 0) -> bool:
     return fresh
 
 
+def own_cores() -> int:
+    """How many cores this process may fill. Under Ray, all others belong to other actors."""
+    if ray.is_initialized():
+        return 1
+    allowed = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
+    return max(min(len(allowed), int(get_num_cpus(override_docker_cpu_warning=True))), 1)
+
+
 def start_private(cpus: float = 0, **options: Any) -> None:
     """Start an instance that listens on loopback only, contacts nothing and writes only to Ray's
     temporary folder. `options` go to `ray.init`."""

@@ -12,6 +12,7 @@ from rllib_ugtc.core.kernels import torch_threads
 from rllib_ugtc.core.rollout import Rollout
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.envs.stepper import Episodes, Stepper
+from rllib_ugtc.rllib import instance
 from rllib_ugtc.rllib.connector import AdvantageConnector
 from rllib_ugtc.rllib.episodes import EpisodeBatch
 from rllib_ugtc.rllib.module import module_spec
@@ -51,7 +52,8 @@ class ColumnarEnvRunner(EnvRunner):
             states = self.pipelines.states() if self.pipelines else {}
             self.stop()
         batch = EpisodeBatch(source, count, self) if self.config.needs_episodes else None
-        stepper = Stepper(source, count, self.worker_index, batch)
+        cores = self.settings.bullet_processes or instance.own_cores()
+        stepper = Stepper(source, count, batch or source.batch(count, self.worker_index, cores))
         self.env = batch.shown if batch else stepper.envs
         self.pipelines = batch.pipelines if batch else None
         if self.pipelines:

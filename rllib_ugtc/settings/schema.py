@@ -121,6 +121,7 @@ class Settings(BaseModel):
     checkpoints_kept: Count = setting(3, "Checkpoints", "How many of the newest are kept, besides the best")
 
     num_threads: Int = setting(1, "Resources", "torch threads in each process", ge=1, le=1024)
+    bullet_processes: Count | None = setting(None, "Resources", "The most processes that step a runner's PyBullet envs, which changes no result; null is one for each core, or 1 under Ray")
     bfloat16: bool = setting(True, "Resources", "Take the update's large matrix products in bfloat16, on processors that have it")
     num_cpus_per_env_runner: NonNegative = setting(1.0, "Resources", "CPUs that Ray reserves for a remote runner")
     num_learners: Int = setting(0, "Resources", "Remote learners; with 0, this process learns", ge=0, le=1024)

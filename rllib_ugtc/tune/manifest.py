@@ -18,7 +18,13 @@ FORMAT_VERSION = 1
 
 # These say where and how safely a trial runs, not what it learns, so they may change on the way.
 INCIDENTAL = frozenset(
-    {"checkpoint_seconds", "checkpoints_kept", "sample_timeout_s", "num_threads"}
+    {
+        "checkpoint_seconds",
+        "checkpoints_kept",
+        "sample_timeout_s",
+        "num_threads",
+        "bullet_processes",
+    }
     | {"num_cpus_per_env_runner", "num_cpus_per_learner", "num_gpus_per_learner"}
 )
 _STATE = ("values", "number", "history", "lineage", "donor")
