@@ -4,59 +4,79 @@ import os
 import sys
 from contextlib import closing
 from pathlib import Path
+from subprocess import PIPE, Popen
 from typing import Any
 
 import gymnasium as gym
 
 from rllib_ugtc.agent import Agent
 from rllib_ugtc.envs.batches import EnvList
+from rllib_ugtc.envs.quiet import quiet
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.envs.stepper import Stepper
 from rllib_ugtc.errors import InputError, needs_extra
 from rllib_ugtc.evaluation import Evaluator
 from rllib_ugtc.runs.files import replacing
 
-# ffmpeg's format and codec, by the file's ending.
-FORMATS = {".mp4": ("mp4", "libx264"), ".webm": ("webm", "libvpx"), ".gif": ("gif", "gif")}
+# ffmpeg's options, by the file's ending. Players want even sides, and this pixel format.
+_PLAYABLE = "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -pix_fmt yuv420p"
+FORMATS = {
+    ".mp4": f"-f mp4 {_PLAYABLE}",
+    ".webm": f"-f webm -c:v libvpx {_PLAYABLE}",
+    ".gif": "-f gif",
+}
+# By default these libraries look for a window, or a sound card.
+_HEADLESS = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
+_HEADLESS |= {"MUJOCO_GL": "egl"} if sys.platform == "linux" else {}
 
 
 class _Camera(gym.Wrapper):
     """Streams each frame to ffmpeg, so that a long episode takes no more memory than a short."""
 
-    def __init__(self, env: gym.Env, path: Path, ending: str) -> None:
+    def __init__(self, env: gym.Env, path: Path, options: str) -> None:
         super().__init__(env)
-        self.path, self.ending = path, ending
-        self.film: Any = None
+        self.output = [*options.split(), str(path.absolute())]
+        self.ffmpeg: Any = None
 
     def step(self, action: Any) -> Any:
-        if self.film is None:
-            self._start()
+        if self.ffmpeg is None:
+            self._shoot()
         outcome = super().step(action)
-        self.film.send(self.render().copy(order="C"))  # type: ignore[union-attr, call-arg]
+        self._shoot()
         return outcome
 
-    def _start(self) -> None:
-        from imageio_ffmpeg import write_frames
+    def _shoot(self) -> None:
+        from imageio_ffmpeg import get_ffmpeg_exe
 
-        first: Any = self.render()
-        container, codec = FORMATS[self.ending]
-        self.film = write_frames(
-            self.path.absolute(),
-            first.shape[1::-1],
-            pix_fmt_out="rgb8" if codec == "gif" else "yuv420p",
-            fps=self.metadata.get("render_fps") or 30,
-            codec=codec,
-            macro_block_size=2,
-            ffmpeg_log_level="error",
-            output_params=["-f", container],
-        )
-        self.film.send(None)
-        self.film.send(first.copy(order="C"))
+        frame: Any = self.render()
+        if self.ffmpeg is None:
+            (height, width, _), rate = frame.shape, self.metadata.get("render_fps") or 30
+            given = f"-y -v error -f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {rate} -i -"
+            self.ffmpeg = Popen([get_ffmpeg_exe(), *given.split(), *self.output], stdin=PIPE)
+        self.ffmpeg.stdin.write(frame.tobytes())
 
     def close(self) -> None:
-        if self.film is not None:
-            self.film.close()
         super().close()
+        if self.ffmpeg is not None:
+            self.ffmpeg.communicate()
+            if self.ffmpeg.returncode:
+                raise OSError(f"ffmpeg ended with status {self.ffmpeg.returncode}")
+
+
+def _check_renders(source: EnvSource) -> None:
+    try:
+        with closing(source.one()) as plain:
+            modes = plain.metadata.get("render_modes", ())
+        if "rgb_array" in modes:
+            with quiet(), closing(source.one(render_mode="rgb_array")) as env:
+                env.reset(seed=0)
+                env.render()
+                return
+        cause = "it has no render mode 'rgb_array'"
+    except Exception as error:
+        needs = "; MuJoCo needs the system's EGL library, or OSMesa with MUJOCO_GL=osmesa"
+        cause = repr(error) + needs * ("mujoco" in str(source.maker))
+    raise InputError(f"{source.name} cannot be filmed: {cause}")
 
 
 def film(agent: Agent, source: EnvSource, path: Path) -> float:
@@ -64,16 +84,13 @@ def film(agent: Agent, source: EnvSource, path: Path) -> float:
     if (ending := path.suffix.lower()) not in FORMATS:
         raise InputError(f"--video {path} must end in {' or '.join(FORMATS)}")
     needs_extra("video", "imageio_ffmpeg")
-    if sys.platform == "linux":  # MuJoCo's default wants a window
-        os.environ.setdefault("MUJOCO_GL", "egl")
-    with closing(source.one()) as plain:
-        if "rgb_array" not in plain.metadata.get("render_modes", ()):
-            raise InputError(f"{source.name} cannot be filmed: it has no render mode 'rgb_array'")
+    os.environ.update({name: os.environ.get(name, value) for name, value in _HEADLESS.items()})
+    _check_renders(source)
 
     with replacing(path) as draft:
 
         def stepper(count: int) -> Stepper:
-            camera = _Camera(source.one(render_mode="rgb_array"), draft, ending)
+            camera = _Camera(source.one(render_mode="rgb_array"), draft, FORMATS[ending])
             return Stepper(source, count, envs=EnvList([camera]))
 
         with closing(Evaluator(source, agent.settings, 1, stepper)) as judge:

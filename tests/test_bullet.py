@@ -244,19 +244,21 @@ def test_several_processes_train_exactly_as_one_does_and_end_with_the_run():
     np.testing.assert_equal(*ends)
 
 
-def test_a_helper_outlives_sigterm_and_a_broken_off_step_and_its_death_is_named():
+def test_a_helper_outlives_sigterm_and_a_broken_off_step_and_is_replaced_after_its_death():
     settings = {"num_envs_per_env_runner": 8, "bullet_processes": 2}
     with trained(1, "ppo", HOPPER, **settings) as algorithm, closing(make_bullet(HOPPER, 8)) as one:
         (helper,), split, seeds = helpers_of(algorithm), algorithm.env_runner.env, list(range(8))
         helper.terminate()
+        algorithm.train()
         actions = np.zeros((8, 3), np.float32)
         actions[0] = np.nan  # refused here, once the helper has been asked
         with pytest.raises(ValueError, match="NaN"):
             split.step(actions)
         np.testing.assert_equal(split.reset(seed=seeds), one.reset(seed=seeds))
-        helper.kill()
+        helpers_of(algorithm)[0].kill()
         with pytest.raises(EnvError, match=f"a process that steps {HOPPER} has died"):
             algorithm.train()
+        assert algorithm.train()["training_iteration"] == 3
 
 
 def test_a_helper_ends_when_its_run_is_killed():

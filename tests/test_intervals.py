@@ -12,7 +12,7 @@ from toy_envs import Constant, Follow
 
 from rllib_ugtc import InputError, load_agent
 from rllib_ugtc.calibration.truth import tabulate
-from rllib_ugtc.core.intervals import measure_errors
+from rllib_ugtc.core.intervals import measure_errors, measure_q_errors
 from rllib_ugtc.core.pool import WINDOW, Pool
 
 CHAIN = {"critic_lr": 5e-3, "inner_steps": 2, "pseudo_population": 10_000, "num_epochs": 1}
@@ -213,3 +213,17 @@ def test_the_ledger_mends_an_error_that_all_samples_share(agents):
         assert (twin.beliefs.pool.values(torch.eye(30)).numpy() > exact(agent)).all()
         spoiled.append(twin)
     assert coverage(spoiled) >= 0.88
+
+
+def test_an_error_that_all_q_values_share_is_found_where_no_single_cell_shows_it():
+    generator, blocks, cells = torch.Generator().manual_seed(0), 14, 400
+    visits = (torch.rand(blocks, cells, generator=generator) < 0.4).double()
+    visits[3] = 0  # as when all of a block's cells have been given to other anchors
+    errors = visits * (0.5 + 3 * torch.randn(blocks, cells, generator=generator))
+    tables = [table[:, visits.any(0)] for table in (visits, errors, errors.square())]
+    times = torch.linspace(-0.96, -0.04, blocks).double()
+    found, cell_by_cell = (m(*tables, times) for m in (measure_q_errors, measure_errors))
+    expected_noise = 3 / visits.sum().sqrt()
+    assert expected_noise / 2 < found.drift_variance.sqrt() < 2 * expected_noise
+    assert abs(found.drift - 0.5) < 3 * expected_noise and abs(found.mean.mean()) < 0.1
+    assert (cell_by_cell.noise.sqrt() > 0.5).all()

@@ -2,13 +2,15 @@
 
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from helpers import running, same, small_config, trained, weights
 
 from rllib_ugtc.envs.batches import EnvList
-from rllib_ugtc.envs.lockstep import LOCKSTEP
+from rllib_ugtc.envs.lockstep import Lockstep
 from rllib_ugtc.envs.source import EnvSource
 
 COUNT = 6
@@ -17,7 +19,7 @@ COUNT = 6
 def compare(task, steps, tamper=None):
     source, rng, seen = EnvSource.find(task, {}), np.random.default_rng(0), Counter()
     with closing(source.batch(COUNT)) as batch, closing(EnvList(source.several(COUNT))) as plain:
-        assert type(batch) is LOCKSTEP[task]
+        assert isinstance(batch, Lockstep)
         if tamper:
             tamper(plain.envs[-1].unwrapped)
         seeds, space = list(range(3, 3 + COUNT)), batch.single_action_space
@@ -62,9 +64,11 @@ def test_the_comparison_notices_another_task(task, name, value):
         compare(task, 20, lambda env: setattr(env, name, value))
 
 
-def test_an_env_config_gets_gymnasiums_own_envs():
-    with closing(EnvSource.find("Hopper-v5", {"healthy_reward": 2}).batch(COUNT)) as batch:
-        assert type(batch) is EnvList
+def test_a_task_with_other_arguments_gets_gymnasiums_own_envs():
+    spec, changed = gym.spec("Hopper-v5"), {"terminate_when_unhealthy": False}
+    for source in (EnvSource("", spec, changed), EnvSource("", replace(spec, kwargs=changed))):
+        with closing(source.batch(COUNT)) as batch:
+            assert type(batch) is EnvList
 
 
 def test_acrobots_resume_in_mid_episode():

@@ -1,13 +1,15 @@
 """A step replayed from a tape does what the step itself does."""
 
 import math
+import pickle
 
 import pytest
 import torch
-from helpers import python, same, weights_after
+from helpers import python, same, trained, weights_after
 
 from rllib_ugtc.core import graphs
 from rllib_ugtc.core.graphs import Graphed
+from rllib_ugtc.core.networks import StackedMLP
 
 WIDE = {"fcnet_hiddens": [200, 128], "minibatch_size": 128, "rollout_fragment_length": 33}
 REPLAY = {"num_steps_sampled_before_learning_starts": 100, "updates_per_step": 0.25}
@@ -74,3 +76,23 @@ def test_recording_does_not_import_the_compiler():
         "import sys, torch; from rllib_ugtc.core.tape import Tape;"
         "Tape(torch.exp, [torch.ones(2)]); assert 'torch._dynamo' not in sys.modules"
     )
+
+
+def test_a_copy_records_anew():
+    graphed = Graphed(torch.exp)
+    first = [graphed(torch.zeros(2)) for _ in range(4)][-1]
+    assert pickle.loads(pickle.dumps(graphed))(torch.ones(2)).gt(2).all() and first.eq(1).all()
+
+
+def test_rounds_of_unequal_length_share_the_chains_tape(monkeypatch):
+    settings = {"num_steps_sampled_before_learning_starts": 0, "rollout_fragment_length": 5}
+    with trained(3, "lt-td3", "Pendulum-v1", **settings) as algorithm:  # 16 updates, then 4
+        monkeypatch.setattr(graphs, "Tape", None)
+        assert algorithm.train()["training_iteration"] == 4
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchs_tracer_sees_the_tanh_that_numpy_computes():
+    network = StackedMLP(1, (3, 8, 1), "tanh", 1.0).requires_grad_(False)
+    inputs = torch.linspace(-3, 3, 6).view(3, 2)
+    torch.testing.assert_close(torch.jit.trace(network, -inputs)(inputs), network(inputs))

@@ -9,7 +9,7 @@ from helpers import sets, ugtc
 
 @pytest.fixture(autouse=True)
 def no_display(monkeypatch):
-    for name in ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL"):
+    for name in ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL", "SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         monkeypatch.setenv(name, "")  # so that it is put back, whoever sets it
         monkeypatch.delenv(name)
 
@@ -42,3 +42,18 @@ def test_what_cannot_be_filmed_is_refused(tmp_path):
         outcome = ugtc("evaluate", run, "--video", tmp_path / name)
         assert outcome.status == 2 and cause in outcome.err
     assert list(tmp_path.iterdir()) == [run]
+
+
+def test_a_film_that_could_not_be_written_is_an_error_and_replaces_nothing(tmp_path, monkeypatch):
+    run, film, failing = (
+        train("IndoorEscape-v0", tmp_path / "run"),
+        tmp_path / "a.mp4",
+        tmp_path / "f",
+    )
+    film.write_text("an earlier film")
+    failing.write_text("#!/bin/sh\ncat > /dev/null\nexit 3\n")
+    failing.chmod(0o755)
+    monkeypatch.setattr(imageio_ffmpeg, "get_ffmpeg_exe", lambda: failing)
+    outcome = ugtc("evaluate", run, "--video", film)
+    assert outcome.status == 1 and f"cannot write {film}: ffmpeg ended with status 3" in outcome.err
+    assert film.read_text() == "an earlier film"

@@ -66,9 +66,9 @@ class Chain(nn.Module):
         weight = self._weight(inputs, returns, generator)
         emphasis = inputs.new_ones(count) if emphasis is None else emphasis
         rows = torch.cat([inputs, returns.T, emphasis[:, None]], 1)
-        if self._rows.shape != rows.shape:
+        if len(self._rows) < count:
             self._rows, self._take_step = rows, Graphed(self._step, enabled=self.team.size == 1)
-        self._rows.copy_(rows)  # kept in place, as `Graphed` needs
+        self._rows[:count] = rows  # kept in place, as `Graphed` needs
 
         size = min(spec.minibatch_size or count, count)
         orders = [torch.randperm(count, generator=generator) for _ in range(spec.inner_steps)]

@@ -42,6 +42,10 @@ class Graphed(Generic[Result]):
         recording.replay()
         return recording.result
 
+    def __getstate__(self) -> dict[str, object]:
+        """A copy records anew: these recordings write to the original's tensors."""
+        return vars(self) | {"calls": {}, "recordings": {}}
+
     def _record(self, shapes: object, tensors: tuple[Tensor, ...]) -> Result:
         # Copies from the first call on: a kernel's rounding may follow the layout of its input.
         slots = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]

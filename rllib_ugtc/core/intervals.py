@@ -91,10 +91,14 @@ def measure_errors(visits: Tensor, totals: Tensor, squares: Tensor, times: Tenso
 def measure_q_errors(visits: Tensor, totals: Tensor, squares: Tensor, times: Tensor) -> Errors:
     """Likewise for Q networks, which the lowest of several targets and SAC's entropy bonus move
     all alike. Cell by cell that is lost in the noise, so it is measured over all cells together,
-    as is the drift. What is left to each cell is small more often than not."""
+    as is the drift. What is left to each cell is small more often than not.
+
+    The luck that successive visits share is in the common error's noise, so the `redundancy` left
+    to the cells is nil.
+    """
     whole = [table.sum(1, keepdim=True) for table in (visits, totals, squares)]
     common = measure_errors(whole[0], whole[1], whole[2], times)
-    own = measure_errors(visits, totals - visits * whole[1] / whole[0], squares, times)
+    own = measure_errors(visits, totals - visits * whole[1] / whole[0].clamp_min(1), squares, times)
     return own._replace(
         drift=common.mean + common.drift, drift_variance=common.noise + common.drift_variance
     )

@@ -72,8 +72,8 @@ def _bmm(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) -> Tenso
 
 
 def _exporting(x: Tensor) -> bool:
-    """An export passes stand-ins, whose batch has no size yet to choose a kernel by."""
-    return type(x) is not Tensor
+    """An export or a trace must see torch's plain kernels, whatever the size of the batch."""
+    return type(x) is not Tensor or torch._C._is_tracing()
 
 
 def _plain(a: Tensor, b: Tensor) -> bool:

@@ -38,7 +38,6 @@ class Model(Policy):
         """Every critic's value in reward units, [critics, batch]."""
         return self.returns.restore(self.critics(self.inputs(observations)))
 
-    @torch.inference_mode()
     def log_probs(self, rollout: Rollout) -> Tensor:
         inputs = self.inputs(rollout.observations[:-1].flatten(0, 1))
         pieces = zip(chunks(inputs), chunks(rollout.actions.flatten(0, 1).T), strict=True)
@@ -53,7 +52,6 @@ class Model(Policy):
         along, final = values[:, : length * envs].view(-1, length, envs), values[:, length * envs :]
         return along[:, :-1], rollout.reached(along, final)
 
-    @torch.inference_mode()
     def estimate(
         self,
         rollout: Rollout,

@@ -72,7 +72,7 @@ class OffPolicy(Trainer):
         self._lr = self.flat.values.new_zeros(())
         self._rounding = Rounding.ALL.allowed(spec.bfloat16)
         graphed = team.size == 1
-        self._find_targets = Graphed(self._round_targets)
+        self._find_targets = Graphed(self._bellman_targets, graphed)
         self._take_q_step = Graphed(self._q_step, graphed)
         self._take_actor_step = Graphed(self._actor_step, graphed)
 
@@ -178,11 +178,6 @@ class OffPolicy(Trainer):
             ahead.addcmul_(self.sac.log_alpha.exp(), log_probs, value=-1)
         return torch.addcmul(rewards, discounts, ahead), values
 
-    def _round_targets(self, *each: Tensor) -> tuple[Tensor, ...]:
-        """`_bellman_targets` for each update of a round, side by side."""
-        parts = zip(*map(self._bellman_targets, *each), strict=True)
-        return tuple(torch.cat(part, 1) for part in parts)
-
     def _q_step(self, batch: Tensor, noise: Tensor, subset: Tensor) -> Tensor:
         assert isinstance(self.q_updater, Optimizer)
         batch, noise = self.team.share(batch), self.team.share(noise)
@@ -203,7 +198,9 @@ class OffPolicy(Trainer):
         rates: Rates,
         generator: torch.Generator,
     ) -> dict[str, Tensor]:
-        targets, ahead = self._find_targets(batches, noises[:, 0], subsets)
+        found = map(self._find_targets, batches, noises[:, 0], subsets)
+        table = torch.cat([torch.cat(pair) for pair in found], 1)  # a call reuses the last's memory
+        targets, ahead = table[:1], table[1:]
         inputs = batches[:, : self.widths[0]].mT.flatten(0, 1)
         errors = targets[:, : self.batch_size] - self.model.q(batches[0, : self.widths[0]])[:, 0]
         weights = None

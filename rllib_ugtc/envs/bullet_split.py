@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import create_empty_array
+from gymnasium.vector.utils import batch_space, create_empty_array
 
 from rllib_ugtc.envs.bullet import make_bullet
 from rllib_ugtc.errors import EnvError
@@ -28,7 +28,7 @@ class _Helper:
     """A process that holds one batch. It ends when its pipe does, however this process ends."""
 
     def __init__(self, env_id: str, count: int) -> None:
-        self.env_id, self.owes = env_id, False
+        self.env_id, self.count, self.owes = env_id, count, False
         self.pipe, far = Pipe()
         with far:  # `multiprocessing` would run the user's script again in the child
             self.process = subprocess.Popen(
@@ -41,8 +41,6 @@ class _Helper:
             )
 
     def ask(self, *request: Any) -> None:
-        if self.owes:  # an exception came between the last request and its answer
-            self.answer()
         self.owes = True
         with suppress(BrokenPipeError):  # `answer` tells
             self.pipe.send(request)
@@ -53,6 +51,10 @@ class _Helper:
         except (EOFError, ConnectionError):
             raise EnvError(f"a process that steps {self.env_id} has died") from None
         return result
+
+    def renewed(self) -> "_Helper":
+        self.close()
+        return _Helper(self.env_id, self.count)
 
     def close(self) -> None:
         self.pipe.close()
@@ -73,9 +75,14 @@ class SplitBatch(VectorEnv):
         self.own = make_bullet(env_id, self.first.stop)
         self.single_observation_space = self.own.single_observation_space
         self.single_action_space = self.own.single_action_space
+        self.spec = self.own.spec
+        self.observation_space = batch_space(self.single_observation_space, num_envs)
+        self.action_space = batch_space(self.single_action_space, num_envs)
         self.observations: Any = create_empty_array(self.single_observation_space, num_envs)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        if not options:  # after an exception, a pipe may hold any part of a message
+            self.helpers = [helper.renewed() if helper.owes else helper for helper in self.helpers]
         mask = options["reset_mask"] if options else np.ones(self.num_envs, bool)
         busy = [
             (h, share)

@@ -126,7 +126,10 @@ class PlanarRunners(Lockstep):
         return np.minimum(np.maximum(self.state, -self.ceiling), self.ceiling)[:, 1:]
 
 
+# By entry point: an id may have been registered anew, for another env.
 LOCKSTEP: dict[str, type[Lockstep]] = {
-    "Acrobot-v1": Acrobots,
-    **dict.fromkeys(("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5"), PlanarRunners),
+    "gymnasium.envs.classic_control.acrobot:AcrobotEnv": Acrobots,
+    "gymnasium.envs.mujoco.half_cheetah_v5:HalfCheetahEnv": PlanarRunners,
+    "gymnasium.envs.mujoco.hopper_v5:HopperEnv": PlanarRunners,
+    "gymnasium.envs.mujoco.walker2d_v5:Walker2dEnv": PlanarRunners,
 }

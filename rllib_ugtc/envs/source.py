@@ -156,7 +156,8 @@ class EnvSource:
             if (processes := min(cores, count // BULLET_TASKS[spec.id])) > 1:
                 return SplitBatch(spec.id, count, processes)
             return make_bullet(spec.id, count)
-        if (kind := LOCKSTEP.get(spec.id)) and not self.config and count >= kind.fewest:
+        kind = LOCKSTEP.get(str(spec.entry_point))
+        if kind and not (self.config or spec.kwargs) and count >= kind.fewest:
             return kind(self.several(count), self.time_limit or sys.maxsize)
         entry: Any = spec.vector_entry_point
         if entry == _CARTPOLE:
