@@ -82,8 +82,17 @@ WORKLOADS = {
         length=128,
         minibatch=256,
         epochs=4,
-        iterations=8,
+        seconds=1.0,
         targets=_PPO_TARGETS,
+    ),
+    "cartpole-a2c": Workload(
+        "CartPole-v1",
+        envs=16,
+        length=128,
+        minibatch=2048,
+        epochs=1,
+        seconds=1.0,
+        targets={("a2c", "sb3-a2c"): Target(2.5, 3.5)},
     ),
     "walker": Workload(
         "Walker2DBulletEnv-v0",

@@ -40,8 +40,10 @@ class PolicyGradient(Trainer):
             optimized, sampled = self._without_last(self.flat, model.critics)
             self.chain = Chain(model.critics.network, sampled, spec.chain, team)
         self.optimizer = Optimizer(spec.optimizer, optimized, spec.grad_clip)
-        # A rounded forward pass would put noise into the ratios of a narrow policy.
-        self._rounding = Rounding.GRADIENTS.allowed(spec.bfloat16)
+        # A rounded forward pass would blur the ratios of a narrow policy, or narrow intervals.
+        critics = Rounding.GRADIENTS if spec.kept_samples else Rounding.ALL
+        self._actor_rounding = Rounding.GRADIENTS.allowed(spec.bfloat16)
+        self._critic_rounding = critics.allowed(spec.bfloat16)
         # These stay in place from one update to the next, as `Graphed` needs.
         self._rates = self.flat.values.new_zeros(4)
         self._lr, self._low, self._high, self._entropy_coeff = self._rates
@@ -138,11 +140,11 @@ class PolicyGradient(Trainer):
         clipped = ratio.clamp_(self._low, self._high).mul_(advantages)
         at_log_probs = gain.masked_fill(gain > clipped, 0).mul_(-weight)
         at_outputs = backward(at_log_probs, self._entropy_coeff * -weight)
-        model.actor.backward(actor, at_outputs[None], self._rounding)
+        model.actor.backward(actor, at_outputs[None], self._actor_rounding)
 
         if self.spec.chain is None:
             emphasis = 2 * self.spec.vf_loss_coeff * weight
-            model.critics.network.regress(inputs, targets, emphasis, self._rounding)
+            model.critics.network.regress(inputs, targets, emphasis, self._critic_rounding)
 
         self.team.sum_(self.optimizer.flat.gradient)
         self.optimizer.step(self._lr)
