@@ -56,8 +56,13 @@ class Graphed(Generic[Result]):
             tape = Tape(self.step, slots)
             self.recordings[shapes] = _Recording(tape.replay, slots, tape.result)
             return tape.result
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(slots[0].device), torch.cuda.graph(graph):
+        graph, inference = torch.cuda.CUDAGraph(), torch.is_inference_mode_enabled()
+        with (
+            torch.inference_mode(False),  # a capture makes tensors that later ones write to
+            torch.cuda.device(slots[0].device),
+            torch.cuda.graph(graph),
+            torch.inference_mode(inference),
+        ):
             result = self.step(*slots)
         self.recordings[shapes] = _Recording(graph.replay, slots, result)
         graph.replay()
