@@ -2,5 +2,4 @@
 methods: [sac, ugtc-sac, td3, ugtc-td3]
 envs: [HopperBulletEnv-v0]
 seeds: 3
-steps: 300k
 settings: {evaluation_interval: 0}

@@ -104,27 +104,47 @@ HopperBulletEnv-v0: &bullet
     sde_sample_freq: 8
     log_std_init: -2.5
   sac: &bullet-sac
-    steps: 1M
-    gamma: 0.98
-    lr: 7.3e-4
-    critic_lr: 7.3e-4
-    tau: 0.02
+    steps: 600k
+    num_envs_per_env_runner: 8
+    rollout_fragment_length: 8
+    updates_per_step: 0.25
+    lr: &bullet-lr [[30%, 7e-4], [100%, 1e-4]]
+    critic_lr: *bullet-lr
+    tau: 0.01
     fcnet_hiddens: [128, 128]
-    replay_capacity: 300k
     num_steps_sampled_before_learning_starts: 10k
-  td3: &bullet-td3 {<<: *bullet-sac, tau: 0.005}
-  ddpg: *bullet-td3
+  td3: *bullet-sac
+  ddpg: *bullet-sac
 
-HalfCheetahBulletEnv-v0: *bullet
+# Without the entropy bonus and the shorter horizon, the walker often settles for standing still,
+# and the cheetah for its first gait.
+Walker2DBulletEnv-v0:
+  <<: *bullet
+  ppo: &walker-ppo
+    <<: *bullet-ppo
+    steps: 3M
+    gamma: 0.98
+    lr: [[50%, 1.5e-4], [100%, 2e-5]]
+    clip_param: 0.3
+    entropy_coeff: 0.012
 
-Walker2DBulletEnv-v0: *bullet
+HalfCheetahBulletEnv-v0:
+  <<: *bullet
+  ppo: {<<: *walker-ppo, steps: 2M, gamma: 0.97, entropy_coeff: 0.01, log_std_init: -2.5}
 
 ReacherBulletEnv-v0:
-  ppo: {<<: *bullet-ppo, steps: 1M, log_std_init: -2.7}
-  a2c: {<<: *bullet-a2c, steps: 1M}
-  sac: {<<: *bullet-sac, steps: 300k}
-  td3: &reacher-td3 {<<: *bullet-td3, steps: 300k}
-  ddpg: *reacher-td3
+  ppo:
+    <<: *bullet-ppo
+    steps: 1M
+    evaluation_duration: 100
+    lr: [[50%, 2e-4], [100%, 2e-5]]
+    clip_param: 0.3
+    lambda_: 0.92
+    log_std_init: -2.7
+  a2c: {<<: *bullet-a2c, steps: 1M, evaluation_duration: 100}
+  sac: &reacher-sac {<<: *bullet-sac, steps: 300k, evaluation_duration: 100}
+  td3: *reacher-sac
+  ddpg: *reacher-sac
 
 Hopper-v5: &mujoco
   ppo:
