@@ -1,7 +1,7 @@
 # Does the gate help, or only the extra critics and the choice of λ? Three controls keep UGTC's
 # critics and spoil the gate; three more are plain GAE across the range of UGTC's two λs.
 methods: [ppo, ugtc-ppo]
-envs: [HalfCheetahBulletEnv-v0, HopperBulletEnv-v0, Walker2DBulletEnv-v0]
+envs: [HopperBulletEnv-v0]
 seeds: 5
 steps: 1M
 variants:

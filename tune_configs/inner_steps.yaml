@@ -1,8 +1,7 @@
-# How the chain's passes over each rollout bear on return and calibration. a2c has no such
-# setting, so it runs once for each seed, as the baseline.
-methods: [a2c, lt-a2c]
-envs: [IndoorEscape-v0]
-seeds: 10
-calibrate: true
+# What the chain's passes over each rollout buy, and what they cost in time.
+methods: lt-ppo
+envs: Walker2DBulletEnv-v0
+seeds: 3
+steps: 1M
 search:
-  inner_steps: [1, 2, 5, 10, 20]
+  inner_steps: [1, 5, 10, 20]

@@ -1,0 +1,15 @@
+# The controls of gate_controls.yaml on two cheap tasks, at a budget too short to solve them.
+# SlipperyGrid's rewards are noisy.
+methods: [ppo, ugtc-ppo]
+envs: [Pendulum-v1, SlipperyGrid-v0]
+seeds: 20
+steps: 50k
+settings: {evaluation_duration: 100, evaluation_interval: 0}
+variants:
+  plain: {}
+  constant: {gate: constant, gate_constant: 0.5}
+  shuffled: {gate: shuffled}
+  inverted: {gate: inverted}
+  lambda=0.80: {lambda_: 0.80}
+  lambda=0.95: {lambda_: 0.95}
+  lambda=0.99: {lambda_: 0.99}
