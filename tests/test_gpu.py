@@ -1,6 +1,7 @@
 """A GPU learns what the CPU does. Needs only torch: `pytest --noconftest tests/test_gpu.py`."""
 
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 from benchmarks.synthetic import RATES, Exercise
 from rllib_ugtc.core.chain import Chain
 from rllib_ugtc.core.plugin import UGTCModule
+from rllib_ugtc.core.rollout import map_columns
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -49,6 +51,14 @@ def test_the_exercises_move_the_weights_and_repeat_on_the_cpu(method, changes):
     (first, _), (second, _) = (learn(method, "cpu", changes) for _ in range(2))
     assert first.norm() > 0
     assert torch.equal(first, second)
+
+
+def test_a_rollout_arrives_whole_from_its_one_transfer():
+    rollout = Exercise("ugtc-ppo", "cpu").rollout(0)
+    moved = rollout.to(torch.device("cuda" if torch.cuda.is_available() else "cpu:0"))
+    assert moved is not rollout and len(rollout.final_observations)
+    same = partial(torch.testing.assert_close, rtol=0, atol=0, check_device=False)
+    map_columns(lambda _, *pair: same(*pair), moved, rollout)
 
 
 @needs_gpu

@@ -30,7 +30,7 @@ class Trainer(nn.Module):
         self.flat = flatten(model.parameters())
         self.device = self.flat.values.device
         self._live: list[Tensor] = []
-        self._normalize = Graphed(self._update_normalizers, team.size == 1)
+        self._normalize = Graphed(self._update_normalizers, self.device.type == "cpu")
         self.evidence: Evidence | None = None
         if spec.kept_samples:
             self.evidence = Evidence(model, spec.kept_samples).to(self.device)
