@@ -34,7 +34,7 @@ _SETTINGS = {
     "vf_loss_coeff": 0.5, "normalize_advantages": True, "total_envs": 16, "length": 256,
     "sampler": "sghmc", "preconditioned": True, "friction": 0.1, "inner_steps": 5, "prior_std": 1.0,
     "pseudo_population": 10_000, "noise_scale": None, "noise_gain": 1.0,
-    "importance_weight": "none", "bfloat16": False,
+    "importance_weight": "none", "bfloat16": False, "split_ensemble": False,
     "num_q_networks": 2, "num_steps_sampled_before_learning_starts": 0, "initial_alpha": 1.0,
     "exploration_noise": 0.1, "advantage_width": 0.3, "optimism": 0.0, "optimism_kl": 0.5,
     "replay_capacity": 10_000, "updates_per_step": 1.0, "tau": 0.005, "target_noise": 0.2,

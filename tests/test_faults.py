@@ -14,6 +14,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from helpers import SMALL, python, running, same, sets, trained, ugtc, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toy_envs import Constant, Follow
@@ -311,10 +312,13 @@ def test_a_long_rollout_of_steps_that_do_come_is_no_hang():
 
 @pytest.mark.parametrize("method", ["ugtc-ppo", "ugtc-lt-a2c", "ugtc-sac", "lt-td3"])
 def test_a_loss_that_is_not_finite_leaves_no_trace(method, tmp_path, monkeypatch):
+    poison = torch.zeros(())  # a tensor, since recorded steps do not run Python again
+
     def poisoned(optimizer, lr, step=Optimizer.step):
-        optimizer.flat.gradient[0] = np.nan
+        optimizer.flat.gradient.add_(poison)
         step(optimizer, lr)
 
+    monkeypatch.setattr(Optimizer, "step", poisoned)
     settings = SMALL | {"run_dir": tmp_path, "minibatch_size": 16}
     if method[-3:] in ("sac", "td3"):
         settings |= {"num_steps_sampled_before_learning_starts": 0, "updates_per_step": 0.125}
@@ -322,7 +326,7 @@ def test_a_loss_that_is_not_finite_leaves_no_trace(method, tmp_path, monkeypatch
     with running(config.evaluation(evaluation_interval=0).build_algo()) as algorithm:
         algorithm.train()
         before = algorithm.snapshot(brief=True).arrays
-        monkeypatch.setattr(Optimizer, "step", poisoned)
+        poison.fill_(np.nan)
         with pytest.raises(FloatingPointError, match="in iteration 2"):
             algorithm.train()
     np.testing.assert_equal(checkpoint.load(tmp_path, groups=list(before)).arrays, before)

@@ -108,6 +108,7 @@ def test_schedules_follow_the_env_steps():
         {"ugtc_hiddens": [8]},
         {"gate_sharpness": 1},
         {"gate_momentum": 0.1},
+        {"split_ensemble": True},
         {"gate": "constant"},
         {"gate": "shuffled"},
         {"gate": "inverted"},

@@ -9,6 +9,7 @@ from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.logger import Logger
 from toy_envs import AnySpaces, unit_box
 
+from benchmarks.synthetic import RATES, Exercise
 from rllib_ugtc.core import seeding
 
 LENGTH, ENVS, WIDTH = 12, 4, 16
@@ -171,3 +172,17 @@ def test_each_of_ugtcs_critics_steps_towards_its_own_target():
         expected = [p.detach() - 0.1 * slope for p, slope in zip(parameters, slopes, strict=True)]
         found = list(stepped.get_module().model.critics.parameters())
         torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize(("split", "moved"), [(True, [1, 0, 1, 0]), (False, [1, 1, 1, 1])])
+def test_a_split_ensemble_learns_each_env_with_one_member(split, moved):
+    settings = {"total_envs": 3, "length": 8, "num_epochs": 1, "minibatch_size": None}
+    settings |= {"grad_clip": None, "normalize_returns": False, "optimizer": "sgd"}
+    ends = []
+    for bonus in (0, 1):
+        exercise = Exercise("ugtc-ppo", "cpu", split_ensemble=split, **settings)
+        rollout = exercise.rollout(0)
+        rollout.steps.rewards[:, 1] += bonus
+        exercise.trainer.update(rollout, RATES, 0)
+        ends.append(exercise.model.critics.network.weights[0])
+    assert (ends[0] != ends[1]).flatten(1).any(1).tolist() == moved

@@ -45,6 +45,18 @@ class Critics(nn.Module):
         """The rows of the critics whose mean is the agent's value."""
         return per_critic
 
+    def shares(self, values: Tensor) -> Tensor:
+        """Weights of mean 1, [critics, T, N], that part a rollout among the long-horizon critics.
+
+        Each gets whole stretches of steps, as neighbours have nearly the same state and return.
+        """
+        weights = torch.ones_like(values)
+        members, length, envs = (parted := self.long_horizon(weights)).shape
+        place = torch.arange(envs * length, device=values.device).view(envs, length).T
+        owner = place * members // place.numel()
+        parted.zero_().scatter_(0, owner[None], members)
+        return weights
+
     def estimate(
         self,
         steps: Transitions,

@@ -108,6 +108,8 @@ class PolicyGradient(Trainer):
             rollout.actions.flatten(0, 1).T,
             returns.standardize(estimate.targets).flatten(1),
         ]
+        if self.spec.split_ensemble:
+            rows.append(self.model.critics.shares(estimate.values).flatten(1))
         self._rows = [len(row) for row in rows]
         if self._inputs.shape != inputs.T.shape:
             self._inputs = inputs.new_empty(inputs.T.shape)
@@ -130,7 +132,7 @@ class PolicyGradient(Trainer):
         mine = self.team.share(minibatch)
         inputs = self._inputs.index_select(0, mine).T
         columns = self._columns.index_select(0, mine).T.contiguous()
-        advantages, old_log_probs, actions, targets = columns.split_with_sizes(self._rows)
+        advantages, old_log_probs, actions, targets, *shares = columns.split_with_sizes(self._rows)
 
         actor = model.actor.trace(inputs)
         log_probs, backward = model.distribution.log_prob(actor[-1][0], actor[-2][0], actions)
@@ -144,7 +146,8 @@ class PolicyGradient(Trainer):
 
         if self.spec.chain is None:
             emphasis = 2 * self.spec.vf_loss_coeff * weight
-            model.critics.network.regress(inputs, targets, emphasis, self._critic_rounding)
+            weights = shares[0][:, None] * emphasis if shares else emphasis
+            model.critics.network.regress(inputs, targets, weights, self._critic_rounding)
 
         self.team.sum_(self.optimizer.flat.gradient)
         self.optimizer.step(self._lr)

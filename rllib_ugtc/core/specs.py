@@ -118,6 +118,7 @@ class UpdateSpec:
     total_envs: int = 1
     replay: ReplaySpec | None = None
     bfloat16: bool = False
+    split_ensemble: bool = False
 
 
 @dataclass(frozen=True)

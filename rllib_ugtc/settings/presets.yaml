@@ -2,6 +2,8 @@
 # takes the settings that belong to it.
 
 default:
+  ppo:
+    gate_momentum: 0  # the paper's 0.99 lags by 100 iterations, which is much of a PPO run
   a2c:
     num_envs_per_env_runner: 16
     rollout_fragment_length: 8

@@ -97,6 +97,7 @@ class Settings(BaseModel):
     ugtc_hiddens: Widths = setting(GateSpec.ugtc_hiddens, "UGTC", "Hidden layers of each critic", "ugtc")
     gate_sharpness: NonNegative = setting(GateSpec.gate_sharpness, "UGTC", "Slope of the gate (β)", "ugtc")
     gate_momentum: Share = setting(GateSpec.gate_momentum, "UGTC", "Memory of the typical disagreement, per iteration (α)", "ugtc")
+    split_ensemble: bool = setting(False, "UGTC", "Train each slow critic on its own share of each rollout", "ugtc optimized on_policy")
     gate: GateMode = setting(GateSpec.gate, "UGTC", "The gate, or one of its controls", "ugtc")
     gate_constant: Share = setting(GateSpec.gate_constant, "UGTC", "The gate's value when it is constant", "ugtc")
 
