@@ -6,6 +6,8 @@ python -m benchmarks.results show NAME           prints the tables, and draws do
 
 import argparse
 import json
+from collections.abc import Callable
+from itertools import cycle
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -17,13 +19,14 @@ from rllib_ugtc.tune.report import formats, tables
 from rllib_ugtc.tune.report.figures import BY_STEPS, COLOURS, Line, align, draw_bands
 from rllib_ugtc.tune.report.folder import Folder
 from rllib_ugtc.tune.report.reading import read_trials
-from rllib_ugtc.tune.report.study import Study
+from rllib_ugtc.tune.report.study import Cell, Study
 from rllib_ugtc.tune.report.trial import Status, Summary, Trial
 from rllib_ugtc.tune.statistics import mean
 
 KEPT = Path(__file__).with_name("results")
 IMAGES = Path(__file__).parents[1] / "docs" / "images"
 POINTS = 20  # of each curve
+PALETTE = (*COLOURS, "#8c564b", "#bcbd22", "#17becf", "#e31a1c")
 
 
 def keep(sweep: Path) -> None:
@@ -65,24 +68,37 @@ def load(name: str) -> Study:
     return Study(trials, [])
 
 
-def print_scores(study: Study) -> None:
-    """Each cell has the mean final return with its interval, and the mean time of training."""
-    print_header("Method", *(task.name for task in study.tasks))
-    for arm in study.arms:
-        cells = []
-        for task in study.tasks:
-            if (cell := task.scored.get(arm)) is None:
-                cells.append("")
-                continue
-            seconds = np.mean([summary.train_seconds for summary in cell.summaries])
-            cells.append(f"{formats.spelled(mean(cell.scores))}, {seconds:.0f} s")
-        print_row([f"`{arm.method}` {arm.variant}".strip(), *cells])
+def _over_the_run(cell: Cell, column: str) -> np.ndarray:
+    return np.array([t.metrics[column].mean() for t in cell.finished if column in t.metrics])
+
+
+def _gate(cell: Cell) -> str:
+    return f"{gates.mean():.2f}" if len(gates := _over_the_run(cell, "gate_mean")) else ""
+
+
+FIGURES: dict[str, Callable[[Cell], str]] = {
+    "Final return": lambda cell: formats.spelled(mean(cell.scores)),
+    "Seconds": lambda cell: f"{np.mean([s.train_seconds for s in cell.summaries]):.0f}",
+    "Training return over the run": lambda cell: formats.spelled(
+        mean(_over_the_run(cell, "episode_return_mean"))
+    ),
+    "Gate over the run": _gate,
+}
+
+
+def print_figures(study: Study) -> None:
+    for title, figure_of in FIGURES.items():
+        print_header(title, *(task.name for task in study.tasks))
+        for arm in study.arms:
+            cells = [figure_of(t.scored[arm]) if arm in t.scored else "" for t in study.tasks]
+            print_row([f"`{arm.method}` {arm.variant}".strip(), *cells])
+        print()
 
 
 def draw_curves(study: Study, path: Path) -> None:
     with figure(3.4 * len(study.tasks) + 2, 3) as picture:
         panels = picture.subplots(1, len(study.tasks), squeeze=False)[0]
-        colours = {arm: COLOURS[index % len(COLOURS)] for index, arm in enumerate(study.arms)}
+        colours = dict(zip(study.arms, cycle(PALETTE)))
         for task, axes in zip(study.tasks, panels, strict=True):
             lines = [Line(cell, colours[arm]) for arm, cell in task.scored.items()]
             draw_bands(axes, [(line, align(BY_STEPS.of(line.cell.finished))) for line in lines])
@@ -97,7 +113,7 @@ def draw_curves(study: Study, path: Path) -> None:
 def show(name: str) -> None:
     study = load(name)
     print(study.headline, end="\n\n")
-    print_scores(study)
+    print_figures(study)
     made = tables.tabulate(study)
     print(
         formats.to_markdown(name, study, {key: made[key] for key in ("aggregate", "improvement")})

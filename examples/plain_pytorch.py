@@ -43,7 +43,7 @@ def main() -> None:
     actor = nn.Sequential(
         nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 2)
     )
-    ugtc = UGTCModule(obs_dim=4)
+    ugtc = UGTCModule(obs_dim=4, gate_momentum=0)
     optimizer = torch.optim.Adam([*actor.parameters(), *ugtc.parameters()], lr=1e-3)
 
     latest = torch.tensor(envs.reset(seed=0)[0])

@@ -55,7 +55,8 @@ def main() -> None:
         device="cpu",
         seed=0,
     )
-    model.learn(arguments.steps, callback=UGTCAdvantages(UGTCModule(obs_dim=4)))
+    ugtc = UGTCModule(obs_dim=4, gate_momentum=0)
+    model.learn(arguments.steps, callback=UGTCAdvantages(ugtc))
     mean, _ = evaluate_policy(model, make_vec_env("CartPole-v1", seed=1), n_eval_episodes=10)
     print(f"Final return {mean:.1f}")
 

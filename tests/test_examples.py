@@ -17,11 +17,11 @@ from rllib_ugtc import UGTCModule, load_agent
 EXAMPLES = TESTS.parent / "examples"
 # Each one's steps, and a return that it reaches by then. Acting at random scores 22 on CartPole.
 BRIEFLY = {
-    "cartpole": (4000, 50),
-    "hopper": (1, 0),
     "own_env": (4000, -200),
-    "pendulum": (1050, -math.inf),
     "plain_pytorch": (6000, 50),
+    "quick_start cartpole": (4000, 50),
+    "quick_start hopper": (1, 0),
+    "quick_start pendulum": (1050, -math.inf),
     "with_stable_baselines3": (3000, 50),
 }
 
@@ -37,17 +37,21 @@ def run(monkeypatch, tmp_path, capsys):
     return example
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
+def test_none_is_left_out():
+    assert {name.split()[0] for name in BRIEFLY} == {path.stem for path in EXAMPLES.glob("*.py")}
+
+
+@pytest.mark.parametrize("name", BRIEFLY)
 def test_it_runs_and_leaves_nothing_behind(name, run, tmp_path):
-    if name == "hopper":
+    if name.endswith("hopper"):
         pytest.importorskip("mujoco")
     steps, floor = BRIEFLY[name]
-    assert float(re.search(r"Final return (\S+)", run(name, "--steps", steps))[1]) > floor
+    assert float(re.search(r"Final return (\S+)", run(*name.split(), "--steps", steps))[1]) > floor
     assert not list(tmp_path.iterdir())
 
 
 def test_a_quick_start_writes_a_run_folder_when_asked(run):
-    run("cartpole", "--steps", 1, "--out", "run")
+    run("quick_start", "cartpole", "--steps", 1, "--out", "run")
     assert load_agent("run").settings.method == "ugtc-ppo"
 
 

@@ -7,6 +7,8 @@ steps: 50k
 settings: {evaluation_duration: 100, evaluation_interval: 0}
 variants:
   plain: {}
+  paper: {gate_momentum: 0.99}
+  split: {split_ensemble: true}
   constant: {gate: constant, gate_constant: 0.5}
   shuffled: {gate: shuffled}
   inverted: {gate: inverted}

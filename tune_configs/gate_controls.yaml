@@ -1,11 +1,15 @@
 # Does the gate help, or only the extra critics and the choice of λ? Three controls keep UGTC's
-# critics and spoil the gate; three more are plain GAE across the range of UGTC's two λs.
+# critics and spoil the gate; three more are plain GAE across the range of UGTC's two λs. `paper`
+# has the paper's slow average of the disagreement, and `split` gives each slow critic its own data.
 methods: [ppo, ugtc-ppo]
 envs: [HopperBulletEnv-v0]
 seeds: 5
-steps: 1M
+steps: 300k  # by 1M, all are near the same ceiling
+settings: {evaluation_interval: 0}
 variants:
   plain: {}
+  paper: {gate_momentum: 0.99}
+  split: {split_ensemble: true}
   constant: {gate: constant, gate_constant: 0.5}
   shuffled: {gate: shuffled}
   inverted: {gate: inverted}

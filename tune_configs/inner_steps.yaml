@@ -2,6 +2,7 @@
 methods: lt-ppo
 envs: Walker2DBulletEnv-v0
 seeds: 3
-steps: 1M
+steps: 500k
+settings: {evaluation_interval: 0}
 search:
   inner_steps: [1, 5, 10, 20]

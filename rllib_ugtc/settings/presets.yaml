@@ -132,7 +132,8 @@ Walker2DBulletEnv-v0:
 
 HalfCheetahBulletEnv-v0:
   <<: *bullet
-  ppo: {<<: *walker-ppo, steps: 2M, gamma: 0.97, entropy_coeff: 0.01, log_std_init: -2.5}
+  ppo: {<<: *walker-ppo, gamma: 0.97, entropy_coeff: 0.01, log_std_init: -2.5}
+  a2c: {<<: *bullet-a2c, gamma: 0.97, entropy_coeff: 0.003}
 
 ReacherBulletEnv-v0:
   ppo:
