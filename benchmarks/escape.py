@@ -1,5 +1,6 @@
 """The Latent Trajectory paper's table for Indoor Escape: `python -m benchmarks.escape`."""
 
+from benchmarks.command import print_header
 from benchmarks.studies import Row, arguments, mean, run_rows, standard_error
 
 
@@ -22,11 +23,7 @@ def rows() -> list[Row]:
 
 
 def main() -> None:
-    print(
-        "| Method | Seeds | KL | MSE | Coverage | Width | Optimal | Seconds |",
-        "|---" * 8 + "|",
-        sep="\n",
-    )
+    print_header("Method", "Seeds", "KL", "MSE", "Coverage", "Width", "Optimal", "Seconds")
     for label, runs in run_rows(rows(), arguments(__doc__, seeds=20)).items():
         print(
             f"| {label} | {len(runs)} | {mean(runs, 'kl'):.4f} | {mean(runs, 'mse'):.6f} "

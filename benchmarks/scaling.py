@@ -15,6 +15,7 @@ from typing import Any
 import ray
 import torch
 
+from benchmarks.command import print_header
 from benchmarks.workloads import WORKLOADS
 from rllib_ugtc import UGTCConfig
 from rllib_ugtc.core.kernels import torch_threads
@@ -161,8 +162,7 @@ def measure_costs(stack: ExitStack, method: str, alone: Times, team: Any) -> Cos
 
 
 def print_layouts(times: dict[str, Times]) -> None:
-    print("| Layout | Steps/s | To one core | Sampling or waiting, ms | Learning, ms |")
-    print("|---|---|---|---|---|")
+    print_header("Layout", "Steps/s", "To one core", "Sampling or waiting, ms", "Learning, ms")
     for name, own in times.items():
         print(
             f"| {name} | {WALKER.batch / own.total:,.0f} | {times[ONE_CORE].total / own.total:.2f} "
@@ -173,7 +173,7 @@ def print_layouts(times: dict[str, Times]) -> None:
 
 
 def print_model(costs: Costs) -> None:
-    print("| Cost | ms |\n|---|---|")
+    print_header("Cost", "ms")
     for name, seconds in vars(costs).items():
         print(f"| {name} | {seconds * 1e3:.2f} |")
     narrow, wide = (
@@ -183,7 +183,7 @@ def print_model(costs: Costs) -> None:
     print(
         f"\nProjection: one learner feeds {narrow:.1f} runners, {wide:.1f} if minibatches grow.\n"
     )
-    print("| Cores | Minibatch | Runners | Learners | Steps/s | Limit |\n|---|---|---|---|---|---|")
+    print_header("Cores", "Minibatch", "Runners", "Learners", "Steps/s", "Limit")
     for cores in (10, 100, 1000):
         for grows in (False, True):
             runners, learners, limit = costs.plan(cores, grows)

@@ -139,7 +139,7 @@ def test_a_run_without_intervals_is_refused(method, steps, mend, tmp_path):
 )
 def test_monte_carlo_values_lie_within_their_errors_of_the_exact_ones(name, arguments):
     with trained(0, "lt-a2c", name, gamma=0.6, env_config=arguments) as algorithm:
-        agent, source = algorithm.agent(), algorithm.source
+        agent, source = algorithm.agent(), algorithm.config.env_source()
     truth, mdp = sampled_values(agent, source, 40, 24), mdp_of(source.one().unwrapped)
     exact = mdp.values(tabulate(agent, mdp)[1], 0.6)[truth.points.argmax(1)]
 
@@ -154,7 +154,7 @@ def test_monte_carlo_values_lie_within_their_errors_of_the_exact_ones(name, argu
 def test_fresh_returns_leave_only_an_envs_own_cut_to_the_critic(ending, value):
     env_config = {"length": 1, "ending": ending}
     with trained(0, "lt-a2c", Constant, gamma=0.5, env_config=env_config) as algorithm:
-        agent, source = algorithm.agent(), algorithm.source
+        agent, source = algorithm.agent(), algorithm.config.env_source()
     agent.model.critics.network.biases[-1].fill_(7)
     assert sampled_values(agent, source, 2, 2).values == pytest.approx(value)
 
@@ -165,7 +165,7 @@ def test_off_policy_the_reference_is_q_of_the_first_action():
 
     settings = {"gamma": 0.3, "num_steps_sampled_before_learning_starts": 0}
     with learning(0, "lt-td3", env, exploration_noise=0.4, **settings) as algorithm:
-        agent, source = algorithm.agent(), algorithm.source
+        agent, source = algorithm.agent(), algorithm.config.env_source()
     agent.model.q.weights[-1].zero_()
     agent.model.q.biases[-1].fill_(6 / 0.7)
     truth = sampled_values(agent, source, 30, 16)
@@ -181,7 +181,7 @@ def test_a_wrapper_makes_the_table_void(monkeypatch):
         return gym.wrappers.TransformReward(gym.make("RandomMDP-v0"), lambda reward: 2 * reward)
 
     with trained(0, "lt-a2c", doubled, gamma=0.0) as algorithm:
-        assert true_values(algorithm.agent(), algorithm.source).mdp is None
+        assert true_values(algorithm.agent(), algorithm.config.env_source()).mdp is None
 
 
 def test_an_env_that_cannot_repeat_an_episode_is_refused():
@@ -189,4 +189,4 @@ def test_an_env_that_cannot_repeat_an_episode_is_refused():
         trained(0, "lt-a2c", GlobalDice) as algorithm,
         pytest.raises(InputError, match="np_random"),
     ):
-        sampled_values(algorithm.agent(), algorithm.source)
+        sampled_values(algorithm.agent(), algorithm.config.env_source())

@@ -295,6 +295,25 @@ def test_a_better_policy_from_after_the_last_checkpoint_stays_the_best(tmp_path)
     assert checkpoint.load(tmp_path, best=True).progress["best_return"] == 12
 
 
+@pytest.mark.parametrize(("reward", "best"), [(3, 12), (1, 4)])
+def test_scores_on_another_env_do_not_count_as_the_best(tmp_path, reward, best):
+    settings = {"run_dir": tmp_path, "evaluation_interval": 1, "resume": True}
+    for each in (3, reward):
+        with running(build("ppo", Constant, env_config={"reward": each}, **settings)) as algorithm:
+            algorithm.train()
+    assert checkpoint.load(tmp_path, best=True).progress["best_return"] == best
+
+
+def test_without_evaluations_the_best_is_the_final_policy_less_its_replay(tmp_path):
+    settings = {"run_dir": tmp_path, "evaluation_interval": 0}
+    with running(build("sac", "Pendulum-v1", **settings)) as algorithm:
+        algorithm.train()
+        algorithm.finish()
+    best, last = (checkpoint.load(tmp_path, best=flag).arrays for flag in (True, False))
+    assert same(best["model"], last["model"])
+    assert "replay" in last and "replay" not in best
+
+
 def rename_env(run, env, **more):
     file = checkpoint.series(run)[0]
     saved = checkpoint.load(file)

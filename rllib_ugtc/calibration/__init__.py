@@ -14,6 +14,7 @@ from rllib_ugtc.calibration.truth import true_values
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.runs.files import write_text
 from rllib_ugtc.runs.folder import CALIBRATION, CALIBRATION_PICTURE, MAPS
+from rllib_ugtc.runs.trust import check_brings_no_code
 
 
 def calibrate(run: str | os.PathLike[str]) -> dict[str, Any]:
@@ -21,7 +22,8 @@ def calibrate(run: str | os.PathLike[str]) -> dict[str, Any]:
     agent, folder = load_agent(run), Path(run).expanduser()
     folder = folder if folder.is_dir() else folder.parent
     beliefs, settings = agent.beliefs, agent.settings
-    source = EnvSource.find(settings.env, settings.env_config, named_by=Path(run))
+    check_brings_no_code(settings.env, Path(run))
+    source = EnvSource.find(settings.env, settings.env_config)
     truth = true_values(agent, source)
     means, deviations = beliefs(torch.from_numpy(truth.points))
     result = score(means.numpy(), deviations.numpy(), truth)

@@ -9,6 +9,7 @@ from rllib_ugtc.agent import load_agent
 from rllib_ugtc.core.kernels import torch_threads
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.evaluation import Evaluator
+from rllib_ugtc.runs.trust import check_brings_no_code
 from rllib_ugtc.video import film
 
 
@@ -18,7 +19,8 @@ def evaluate(
     agent = load_agent(run, best=best)
     settings = agent.settings
     with redirect_stdout(sys.stderr), torch_threads(1):  # an env may print
-        source = EnvSource.find(settings.env, settings.env_config, named_by=run)
+        check_brings_no_code(settings.env, run)
+        source = EnvSource.find(settings.env, settings.env_config)
         filmed = video and film(agent, source, video)
         with closing(
             Evaluator(source, settings, episodes or settings.evaluation_duration)

@@ -13,12 +13,13 @@ from threading import Event
 from typing import Any
 
 from rllib_ugtc.cli.progress import progress_bar
-from rllib_ugtc.envs.source import EnvSource, check_brings_no_code
+from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.errors import EnvError, InputError
 from rllib_ugtc.runs import checkpoint
 from rllib_ugtc.runs.curve import PICTURE
 from rllib_ugtc.runs.files import WriteError
 from rllib_ugtc.runs.folder import CONFIG, SUMMARY, check_unused
+from rllib_ugtc.runs.trust import check_brings_no_code
 from rllib_ugtc.settings.reading import parse_yaml, read_mapping
 from rllib_ugtc.settings.resolve import resolve
 from rllib_ugtc.settings.schema import Settings

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rllib_ugtc.core.advantages import discounted_sums, gae
 from rllib_ugtc.core.policy import Policy
-from rllib_ugtc.core.pool import WINDOW
+from rllib_ugtc.core.pool import WINDOW, recent_places
 from rllib_ugtc.core.rollout import Rollout
 
 ANCHORS = 1024
@@ -39,10 +39,7 @@ class Ledger(nn.Module):
             self.register_buffer(name, torch.zeros(BLOCKS, cells, dtype=torch.float64))
 
     def recent_blocks(self) -> Tensor:
-        """Their indices, the oldest first."""
-        order = self.opened_at.argsort()
-        times = self.opened_at[order]
-        return order[(times > 0) & (times > (1 - WINDOW) * times[-1] - 1.5)]
+        return recent_places(self.opened_at)
 
 
 def nearest(points: Tensor, anchors: Tensor) -> Tensor:

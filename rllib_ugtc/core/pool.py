@@ -10,6 +10,12 @@ from rllib_ugtc.core.policy import Policy
 WINDOW = 0.25  # the share of the run so far that counts as recent
 
 
+def recent_places(iterations: Tensor) -> Tensor:
+    """Which places were filled within the window, the oldest first. An empty one holds 0."""
+    times, order = iterations.sort()
+    return order[(times > 0) & (times > (1 - WINDOW) * times[-1] - 1.5)]
+
+
 class Pool(nn.Module):
     """Samples are thinned more as the run grows. Each keeps the normalisers it was drawn under."""
 
@@ -65,11 +71,8 @@ class Pool(nn.Module):
 
     def values(self, points: Tensor) -> Tensor:
         """Raw [batch, features] to reward units, [recent samples, batch], the oldest first."""
-        order = self.drawn_at.argsort()
-        recent = order[self.drawn_at[order] > (1 - WINDOW) * self.drawn_at.max() - 1.5]
-        recent = recent[self.drawn_at[recent] > 0]
-        pieces = []
-        for piece in chunks(points.T, shrink=len(order) // 8):
+        recent, pieces = recent_places(self.drawn_at), []
+        for piece in chunks(points.T, shrink=len(self.drawn_at) // 8):
             inputs = ((piece - self.input_shift) / self.input_scale).clamp_(-self.clip, self.clip)
             outputs = self.networks.trace(inputs)[-1][:, 0]
             pieces.append(torch.addcmul(self.return_shift, outputs, self.return_scale)[recent])

@@ -27,7 +27,5 @@ def seeds(seed: int, stream: Stream, *counters: int, count: int = 1) -> list[int
     return sequence.generate_state(count).tolist()
 
 
-def generator(
-    seed: int, stream: Stream, *counters: int, device: torch.device | str = "cpu"
-) -> torch.Generator:
-    return torch.Generator(device).manual_seed(seeds(seed, stream, *counters)[0])
+def generator(seed: int, stream: Stream, *counters: int) -> torch.Generator:
+    return torch.Generator().manual_seed(seeds(seed, stream, *counters)[0])

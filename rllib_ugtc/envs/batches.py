@@ -13,6 +13,27 @@ from rllib_ugtc.envs.state import put_state, state_of
 from rllib_ugtc.errors import InputError
 
 
+def step_each(
+    envs: Sequence[gym.Env], actions: np.ndarray
+) -> tuple[list[Any], np.ndarray, np.ndarray, np.ndarray, Sequence[dict]]:
+    """Step the envs in turn, and give their results by column."""
+    each = actions.tolist() if actions.ndim == 1 else actions
+    results = [env.step(action) for env, action in zip(envs, each, strict=True)]
+    if len(results[0]) != 5:
+        raise InputError(
+            "an env's step must return (observation, reward, terminated, truncated, info), "
+            "as in Gymnasium"
+        )
+    observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
+    return (
+        list(observations),
+        np.array(rewards, np.float64).reshape(len(envs)),
+        np.array(terminated, bool).reshape(len(envs)),
+        np.array(truncated, bool).reshape(len(envs)),
+        infos,
+    )
+
+
 class EnvList(VectorEnv):
     """Any envs, stepped in turn. Observations come as a list, and infos are dropped.
 
@@ -43,22 +64,8 @@ class EnvList(VectorEnv):
         return self.observations, {}
 
     def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict]:
-        each = actions.tolist() if actions.ndim == 1 else actions
-        results = [env.step(action) for env, action in zip(self.envs, each, strict=True)]
-        if len(results[0]) != 5:
-            raise InputError(
-                "an env's step must return (observation, reward, terminated, truncated, info), "
-                "as in Gymnasium"
-            )
-        observations, rewards, terminated, truncated, _ = zip(*results, strict=True)
-        self.observations = list(observations)
-        return (
-            self.observations,
-            np.array(rewards, np.float64).reshape(self.num_envs),
-            np.array(terminated, bool).reshape(self.num_envs),
-            np.array(truncated, bool).reshape(self.num_envs),
-            {},
-        )
+        self.observations, rewards, terminated, truncated, _ = step_each(self.envs, actions)
+        return self.observations, rewards, terminated, truncated, {}
 
     def get_env_state(self) -> Any:
         return [state_of(env) for env in self.envs]

@@ -2,13 +2,10 @@
 
 import importlib
 import inspect
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from importlib.machinery import PathFinder
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -55,15 +52,11 @@ class EnvSource:
             self.config = self.config | {"max_episode_steps": limit}
 
     @staticmethod
-    def find(
-        name: str, config: dict[str, Any], named_by: str | os.PathLike[str] | None = None
-    ) -> "EnvSource":
-        """Look up a Gymnasium id, `module:Id` or `module:Class`.
+    def find(name: str, config: dict[str, Any]) -> "EnvSource":
+        """Look up a Gymnasium id, `module:Id` or `module:Class`, importing the module.
 
-        `named_by` is the run or checkpoint that the name was read from, if it was.
+        A name that was read from a run must first pass `runs.trust.check_brings_no_code`.
         """
-        if named_by is not None:
-            check_brings_no_code(name, named_by)
         module, _, key = name.rpartition(":")
         if UNSAVED in repr(config):
             raise InputError(
@@ -189,27 +182,3 @@ class EnvSource:
             named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
             if named and parameter.default is parameter.empty and name not in given:
                 raise InputError(f"{self.name} needs the argument '{name}'; give it in env_config")
-
-
-def check_brings_no_code(env: str, run: str | os.PathLike[str]) -> None:
-    """Refuse a saved env name whose module is a program, or came with the run that names it."""
-    module = env.rpartition(":")[0]
-    if not module or module in sys.modules:
-        return
-    parts, folder = module.split("."), Path(run).expanduser().resolve()
-    if "__main__" in parts:
-        raise InputError(f"{run} names the env '{env}', whose module is a program; it was not run")
-    if folder.parent.name == "checkpoints":
-        folder = folder.parent
-    if folder.name == "checkpoints":
-        folder = folder.parent
-    places = sys.path
-    for part in parts:  # as an import would search, but running no package on the way
-        if (found := PathFinder.find_spec(part, places)) is None:
-            return
-        if found.origin and Path(found.origin).resolve().is_relative_to(folder):
-            raise InputError(
-                f"{run} names the env '{env}' and brings its code, {found.origin}, which was not "
-                "run; read it, and if you trust it, move it out of that folder"
-            )
-        places = list(found.submodule_search_locations or [])

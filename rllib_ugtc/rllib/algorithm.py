@@ -60,10 +60,10 @@ class UGTC(checkpoints.Checkpointing, Algorithm):
         config.validate()
         if not config.runs_users_code:  # which may add keys
             results.check_stop_criteria()
-        own, actors = config.bundles()
+        placement = config.placement()
         if ray.is_initialized():
-            instance.check_supply([own, *actors])
-        return PlacementGroupFactory([own, *actors], strategy=config.placement_strategy)
+            instance.check_supply(placement.bundles)
+        return placement
 
     def setup(self, config: UGTCConfig) -> None:
         self._clock = time.monotonic()
@@ -79,7 +79,7 @@ class UGTC(checkpoints.Checkpointing, Algorithm):
         with torch_threads(self.settings.num_threads):
             self._workers = workers = Workers(config, self._exits)
         self.env_runner_group, self.learner_group = workers.runners, workers.learners
-        self.module, self.source, self._remote = workers.module, workers.source, workers.remote
+        self.module, self._remote = workers.module, workers.remote
         self._extended = config.runs_users_code
         if config.run_dir is not None:
             path = Path(config.run_dir).expanduser().absolute()

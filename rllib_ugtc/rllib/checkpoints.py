@@ -12,12 +12,12 @@ import pyarrow.fs
 from ray import cloudpickle
 from ray.tune import Checkpoint as TuneCheckpoint
 
-from rllib_ugtc.envs.source import check_brings_no_code
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.rllib.config import UGTCConfig
 from rllib_ugtc.runs import checkpoint
 from rllib_ugtc.runs.checkpoint import Checkpoint
 from rllib_ugtc.runs.files import replacing
+from rllib_ugtc.runs.trust import check_brings_no_code
 from rllib_ugtc.settings.schema import Settings
 
 _STRUCTURAL = (

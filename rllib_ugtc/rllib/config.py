@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.policy.policy import PolicySpec
+from ray.tune import PlacementGroupFactory
 from ray.tune.registry import ENV_CREATOR, _global_registry
 
 from rllib_ugtc.envs.source import EnvSource
@@ -184,6 +185,10 @@ class UGTCConfig(AlgorithmConfig):
         if not settings.num_learners:
             own = learner | {"CPU": max(own["CPU"], learner["CPU"])}
         return own, [runner] * settings.num_env_runners + [learner] * settings.num_learners
+
+    def placement(self) -> PlacementGroupFactory:
+        own, actors = self.bundles()
+        return PlacementGroupFactory([own, *actors], strategy=self.placement_strategy)
 
     def for_workers(self) -> AlgorithmConfig:
         """A stock config, as RLlib's runner and learner groups need, that carries the settings."""

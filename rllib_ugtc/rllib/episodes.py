@@ -16,6 +16,7 @@ from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 from ray.util.debug import log_once
 
 from rllib_ugtc.core.policy import Policy
+from rllib_ugtc.envs.batches import step_each
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.envs.spaces import ActionCodec, describe
 from rllib_ugtc.envs.state import put_state, state_of
@@ -78,16 +79,14 @@ class EpisodeBatch(VectorEnv):
 
     def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict]:
         kept, actions = self._actions(actions)
-        each = actions.tolist() if actions.ndim == 1 else actions
-        results = [env.step(action) for env, action in zip(self.envs, each, strict=True)]
-        observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
+        observations, rewards, terminated, truncated, infos = step_each(self.envs, actions)
         step: dict[str, Any] = {
-            Columns.OBS: list(copy.deepcopy(observations)),  # an env may reuse its arrays
+            Columns.OBS: copy.deepcopy(observations),  # an env may reuse its arrays
             Columns.ACTIONS: kept,
-            Columns.REWARDS: np.array(rewards, np.float64).reshape(self.num_envs),
+            Columns.REWARDS: rewards,
             Columns.INFOS: [dict(info) for info in infos],
-            Columns.TERMINATEDS: np.array(terminated, bool).reshape(self.num_envs),
-            Columns.TRUNCATEDS: np.array(truncated, bool).reshape(self.num_envs),
+            Columns.TERMINATEDS: terminated,
+            Columns.TRUNCATEDS: truncated,
         }
         for index, episode in enumerate(self.episodes):
             *record, ends, cut = (column[index] for column in step.values())

@@ -10,8 +10,8 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -24,7 +24,6 @@ from ray._private import ray_constants, services
 from ray._private.authentication.authentication_token_setup import AuthenticationTokenLoader
 from ray._private.node import Node
 from ray._private.utils import get_num_cpus
-from ray.exceptions import ActorDiedError, OutOfMemoryError, RayActorError, RayTaskError
 from ray.job_config import JobConfig
 from ray.rllib.env import env_runner_group
 from ray.tune.registry import _global_registry
@@ -34,12 +33,9 @@ from rllib_ugtc.settings.schema import Settings
 
 Bundles = Sequence[Mapping[str, float]]
 
-# What a call raises when its actor, or that actor's node, is gone.
-LOST = (RayActorError, OutOfMemoryError, ray.exceptions.ObjectLostError)
 # A private instance declares up to this many CPUs for each real one, so that actors take turns
 # where they would otherwise wait for ever.
 OVERSUBSCRIPTION = 4
-ABANDON_SECONDS = 5
 LEAST_PATIENCE = 120.0
 
 _REAPER = """
@@ -236,30 +232,6 @@ class Lease:
 def patience(settings: Settings) -> float:
     """Seconds that an actor may take to start, or a learner may wait for the others."""
     return max(settings.sample_timeout_s, LEAST_PATIENCE)
-
-
-def fetch(call: Any) -> Any:
-    """`ray.get`, but an actor's exception arrives as itself, with its traceback as the cause."""
-    try:
-        return ray.get(call)
-    except RayTaskError as error:
-        raise error.cause from error
-    except ActorDiedError as error:
-        if error.actor_init_failed:
-            raise error.args[0].cause from error
-        raise
-
-
-def abandon(calls: Iterable[Any]) -> None:
-    """Read what became of calls to killed actors. Ray prints any error that nobody has read."""
-    for call in calls:
-        with suppress(ray.exceptions.RayError):
-            ray.get(call, timeout=ABANDON_SECONDS)
-
-
-def fate(loss: Exception) -> str:
-    """What one of `LOST` says of its actor."""
-    return "ran out of memory" if isinstance(loss, OutOfMemoryError) else "died"
 
 
 def node_interface() -> str | None:

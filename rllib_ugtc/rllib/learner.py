@@ -1,5 +1,6 @@
 """The Learner: the only writer of weights, normalisers and the gate's average."""
 
+import socket
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,15 @@ from rllib_ugtc.core.team import ALONE, Team
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.runs.checkpoint import Arrays
 from rllib_ugtc.settings.schema import Settings
+
+
+def check_gpu(settings: Settings) -> None:
+    """To be called in the process that is to learn."""
+    if (share := settings.num_gpus_per_learner) and not torch.cuda.is_available():
+        raise InputError(
+            f"num_gpus_per_learner={share:g}, but torch finds no GPU on {socket.gethostname()}; "
+            "set it to 0, or install a CUDA build of torch there"
+        )
 
 
 @dataclass

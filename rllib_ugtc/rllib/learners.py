@@ -22,9 +22,9 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.utils.actor_manager import FaultTolerantActorManager
 
 from rllib_ugtc.core.rollout import Rollout
-from rllib_ugtc.errors import InputError
 from rllib_ugtc.rllib import instance
-from rllib_ugtc.rllib.learner import Lesson
+from rllib_ugtc.rllib.calls import LOST, abandon, fate, fetch
+from rllib_ugtc.rllib.learner import Lesson, check_gpu
 from rllib_ugtc.runs.checkpoint import Arrays
 from rllib_ugtc.settings.schema import Settings
 
@@ -70,8 +70,8 @@ class RemoteLearners(LearnerGroup):
     def get_replay(self) -> Arrays:
         """The first learner's; if that one is lost, the last that was seen."""
         if self._workers:
-            with suppress(*instance.LOST):
-                self._replay = instance.fetch(self._workers[0].get_replay.remote())
+            with suppress(*LOST):
+                self._replay = fetch(self._workers[0].get_replay.remote())
         return self._replay
 
     def set_state(self, state: State) -> None:
@@ -85,7 +85,7 @@ class RemoteLearners(LearnerGroup):
         if self._lease.alive:
             for worker in workers:
                 ray.kill(worker)
-            instance.abandon(unread)
+            abandon(unread)
 
     def _start(self) -> None:
         settings = self._settings
@@ -99,7 +99,7 @@ class RemoteLearners(LearnerGroup):
         self._worker_manager = FaultTolerantActorManager(self._workers)
         calls = [worker.apply.remote(_introduce, rank) for rank, worker in enumerate(self._workers)]
         self._lease.await_start(calls, "the learners", settings)
-        nodes = [instance.fetch(call) for call in calls]
+        nodes = [fetch(call) for call in calls]
         if len(nodes) > 1:
             host = self._workers[0].apply.remote(_host_meeting, len(set(nodes)) == 1)
             self._call(_join, host)
@@ -128,13 +128,13 @@ class RemoteLearners(LearnerGroup):
         results, self._unread = {}, calls
         while self._unread:  # in order of arrival: after one's error, the others may never return
             (call,), self._unread = ray.wait(self._unread)
-            results[call] = instance.fetch(call)
+            results[call] = fetch(call)
         return [results[call] for call in calls]
 
     def _fate(self, error: Exception) -> str | None:
         """What became of a learner, if the loss of one is behind the error."""
-        if isinstance(error, instance.LOST):
-            return instance.fate(error)
+        if isinstance(error, LOST):
+            return fate(error)
         # A survivor's broken all-reduce may be reported before the death that caused it.
         if not (isinstance(error, RuntimeError) and isinstance(error.__cause__, RayTaskError)):
             return None
@@ -143,8 +143,8 @@ class RemoteLearners(LearnerGroup):
         self._unread += calls
         try:
             ray.get(answered)
-        except instance.LOST as loss:
-            return instance.fate(loss)
+        except LOST as loss:
+            return fate(loss)
         return "stopped answering" if silent else None
 
 
@@ -159,12 +159,7 @@ class Meeting(NamedTuple):
 
 
 def _introduce(learner: Learner, rank: int) -> str:
-    share = learner.config.settings.num_gpus_per_learner
-    if share and not torch.cuda.is_available():
-        raise InputError(
-            f"num_gpus_per_learner={share:g}, but torch finds no GPU on {socket.gethostname()}; "
-            "set it to 0, or install a CUDA build of torch there"
-        )
+    check_gpu(learner.config.settings)
     learner._learner_index = rank
     return ray.get_runtime_context().get_node_id()
 

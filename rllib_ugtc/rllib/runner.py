@@ -80,9 +80,6 @@ class ColumnarEnvRunner(EnvRunner):
         self.iteration += 1
         return self.connector(rl_module=self.module, batch=rollout, episodes=[], shared_data=shared)
 
-    def restart_episodes(self) -> None:
-        self.set_envs({})
-
     def get_envs(self) -> Arrays:
         """This runner's part of a checkpoint's group `envs`."""
         return {f"{self.index}.{name}": array for name, array in self.collector.get_state().items()}

@@ -11,6 +11,7 @@ from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.rllib import instance
+from rllib_ugtc.rllib.calls import LOST, abandon, fate, fetch
 from rllib_ugtc.rllib.runner import Harvest
 from rllib_ugtc.runs.checkpoint import Arrays
 from rllib_ugtc.settings.schema import Settings
@@ -46,7 +47,7 @@ class RemoteSampling:
 
     def await_start(self) -> None:
         for ping in self._started(self.actors):
-            instance.fetch(ping)
+            fetch(ping)
 
     def collect(self, iteration: int, weights: Arrays) -> list[Harvest]:
         shared = ray.put(weights)
@@ -68,10 +69,10 @@ class RemoteSampling:
             calls = {}
         return [harvests[index] for index in self.actors]
 
-    def restart_episodes(self) -> None:
+    def set_envs(self, state: Arrays) -> None:
         self._ahead = {}
         for actor in self.actors.values():
-            actor.restart_episodes.remote()
+            actor.set_envs.remote(state)
 
     def stop(self) -> None:
         """Let the runners close their envs, but do not wait long for one that hangs."""
@@ -80,7 +81,7 @@ class RemoteSampling:
             ray.wait(calls, num_returns=len(calls), timeout=CLOSING_SECONDS)
             for actor in self.actors.values():
                 ray.kill(actor)
-            instance.abandon([*self._unread, *self._ahead.values()])
+            abandon([*self._unread, *self._ahead.values()])
 
     def _request(self, indices: list[int], iteration: int, weights: Any) -> dict[int, Any]:
         return {index: self.actors[index].collect.remote(iteration, weights) for index in indices}
@@ -97,9 +98,9 @@ class RemoteSampling:
                 break
             index = waiting.pop(ready[0])
             try:
-                harvests[index] = instance.fetch(ready[0])
-            except instance.LOST as error:
-                faults[index] = instance.fate(error)
+                harvests[index] = fetch(ready[0])
+            except LOST as error:
+                faults[index] = fate(error)
         hung = f"gave no rollout within sample_timeout_s={timeout:g}"
         faults |= dict.fromkeys(waiting.values(), hung)
         return {i: f"runner {i} of {self.settings.env} {fault}" for i, fault in faults.items()}

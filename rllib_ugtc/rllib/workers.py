@@ -4,7 +4,6 @@ from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 import ray
-import torch
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.learner.learner_group import LearnerGroup
@@ -15,11 +14,12 @@ from rllib_ugtc.core.diagnostics import Diagnostics
 from rllib_ugtc.core.rollout import Rollout
 from rllib_ugtc.envs.spaces import describe
 from rllib_ugtc.envs.watchdog import Watchdog
-from rllib_ugtc.errors import InputError
 from rllib_ugtc.evaluation import Evaluator, Score
 from rllib_ugtc.rllib import instance
+from rllib_ugtc.rllib.calls import LOST, fetch
 from rllib_ugtc.rllib.config import UGTCConfig
 from rllib_ugtc.rllib.episodes import EpisodeBatch, EpisodeEvaluator, stand_in
+from rllib_ugtc.rllib.learner import check_gpu
 from rllib_ugtc.rllib.learners import RemoteLearners
 from rllib_ugtc.rllib.module import UGTCRLModule, module_spec
 from rllib_ugtc.rllib.runner import Harvest
@@ -38,13 +38,8 @@ class Workers:
     def __init__(self, config: UGTCConfig, exits: ExitStack) -> None:
         self.config, self.source, self._exits = config.for_workers(), config.env_source(), exits
         self.settings = settings = config.settings
-        if settings.num_gpus_per_learner and not (
-            settings.num_learners or torch.cuda.is_available()
-        ):
-            raise InputError(
-                f"num_gpus_per_learner={settings.num_gpus_per_learner:g}, but torch finds no GPU "
-                "here; set it to 0, or install a CUDA build of torch"
-            )
+        if not settings.num_learners:
+            check_gpu(settings)
         own, actors = config.bundles()
         if actors:
             envs = self._probe()
@@ -93,9 +88,7 @@ class Workers:
             with self._watchdog.watching(self.local.collector.stepper):
                 return [self.local.collect(iteration)]
         if self._unsent is not None:
-            self.remote.restart_episodes()
-            for actor in self.remote.actors.values() if self._unsent else ():
-                actor.set_envs.remote(self._unsent)
+            self.remote.set_envs(self._unsent)
             self._unsent = None
         return self.remote.collect(iteration, self.module.get_state())
 
@@ -167,8 +160,8 @@ class Workers:
             calls = [actor.get_envs.remote() for actor in self.remote.actors.values()]
             timeout = self.settings.sample_timeout_s
             for call in ray.wait(calls, num_returns=len(calls), timeout=timeout)[0]:
-                with suppress(*instance.LOST):
-                    state |= instance.fetch(call)
+                with suppress(*LOST):
+                    state |= fetch(call)
         return state
 
     def _probe(self) -> Any:

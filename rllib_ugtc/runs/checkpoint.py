@@ -21,6 +21,7 @@ from rllib_ugtc.settings.schema import Settings
 
 FORMAT_VERSION = 1
 ALONE = "checkpoint.safetensors"  # its name in a folder that holds nothing else
+FOLDER = "checkpoints"  # in a run folder
 BEST = "best.safetensors"
 
 Arrays = dict[str, np.ndarray]
@@ -49,7 +50,7 @@ def name_at(env_steps: int) -> str:
 
 def series(run: Path) -> list[Path]:
     """A run folder's checkpoints, the newest first, without the best one."""
-    return sorted((run / "checkpoints").glob("step_*.safetensors"), reverse=True)
+    return sorted((run / FOLDER).glob("step_*.safetensors"), reverse=True)
 
 
 def save(saved: Checkpoint, file: Path) -> None:
@@ -82,10 +83,10 @@ def load(
 ) -> Checkpoint:
     """Read a checkpoint, a folder that holds one, or the newest whole one of a run folder."""
     path = Path(path).expanduser()
-    if path.name == "checkpoints" and series(path.parent):
+    if path.name == FOLDER and series(path.parent):
         path = path.parent
     if best:
-        files = [path / "checkpoints" / BEST]
+        files = [path / FOLDER / BEST]
     else:
         files = [path] if path.is_file() else [*series(path), path / ALONE]
     files = [file for file in files if file.is_file()]

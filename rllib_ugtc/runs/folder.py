@@ -13,7 +13,7 @@ from rllib_ugtc.runs.checkpoint import Checkpoint
 from rllib_ugtc.runs.curve import draw_curve
 from rllib_ugtc.runs.files import hold_lock, write_text
 from rllib_ugtc.runs.logs import EVENTS, Logs
-from rllib_ugtc.settings.reading import to_yaml
+from rllib_ugtc.settings.reading import plain, to_yaml
 from rllib_ugtc.settings.schema import Settings
 
 CONFIG = "config.yaml"
@@ -30,6 +30,10 @@ _LIBRARIES = ("rllib-ugtc", "ray", "torch", "gymnasium", "numpy", "pybullet")
 def _is_run(path: Path) -> bool:
     """A folder of the user's own may have a config.yaml too."""
     return any((path / name).exists() for name in (_LOCK, EVENTS)) or bool(checkpoint.series(path))
+
+
+def _task(settings: Settings) -> tuple[str, object]:
+    return settings.env, plain(settings.env_config)
 
 
 def check_unused(path: Path) -> None:
@@ -59,7 +63,7 @@ class RunFolder:
         write_text(self.path / CONFIG, to_yaml(self.settings.as_dict()))
         for outdated in (SUMMARY, CALIBRATION, CALIBRATION_PICTURE, MAPS):
             (self.path / outdated).unlink(missing_ok=True)
-        for draft in self.path.glob("checkpoints/.*"):  # of a save that was killed
+        for draft in (self.path / checkpoint.FOLDER).glob(".*"):  # of a save that was killed
             if draft.name.startswith(".tmp") or draft.suffix == ".partial":
                 draft.unlink()
         for file in checkpoint.series(self.path):
@@ -71,20 +75,22 @@ class RunFolder:
 
     def save(self, saved: Checkpoint, *, prune: bool = True) -> None:
         name = checkpoint.name_at(saved.progress["env_steps"])
-        checkpoint.save(saved, self.path / "checkpoints" / name)
+        checkpoint.save(saved, self.path / checkpoint.FOLDER / name)
         if prune:
             for old in checkpoint.series(self.path)[self.settings.checkpoints_kept :]:
                 old.unlink()
 
     def save_best(self, saved: Checkpoint) -> None:
-        checkpoint.save(saved, self.path / "checkpoints" / checkpoint.BEST)
+        checkpoint.save(saved, self.path / checkpoint.FOLDER / checkpoint.BEST)
 
     def best_return(self) -> float | None:
-        """The score of the best checkpoint, which may be newer than any other."""
+        """The score on this env of the best checkpoint, which may be newer than any other."""
         try:
-            return checkpoint.load(self.path, best=True, groups=["model"]).progress["best_return"]
+            best = checkpoint.load(self.path, best=True, groups=["model"])
         except InputError:
             return None
+        then, now = (_task(s) for s in (best.settings, self.settings))
+        return best.progress["best_return"] if then == now else None
 
     def conclude(self, figures: dict[str, Any]) -> dict[str, Any]:
         """Draw the curve, then write the summary, whose presence says that the run is over."""

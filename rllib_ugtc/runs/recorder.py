@@ -22,8 +22,7 @@ class Recorder:
     def begin(self, progress: Progress) -> None:
         self.folder.begin(progress.env_steps)
         self.summary: dict[str, Any] | None = None
-        if (best := self.folder.best_return()) is not None:
-            progress.best_return = best
+        progress.best_return = self.folder.best_return()
         self.saved_steps, self.saved_time = progress.env_steps, time.monotonic()
         self.following = True
 
@@ -63,6 +62,8 @@ class Recorder:
 
     def conclude(self, progress: Progress, score: Score) -> dict[str, Any]:
         """`score` is the final policy's, on fresh episodes."""
+        if progress.best_return is None:  # the final policy is the only one scored
+            self.folder.save_best(self.snapshot(brief=True))
         names = ("env_steps", "train_seconds", "wall_seconds")
         self.summary = self.folder.conclude(
             {name: getattr(progress, name) for name in names}

@@ -129,6 +129,7 @@ Walker2DBulletEnv-v0:
     lr: [[50%, 1.5e-4], [100%, 2e-5]]
     clip_param: 0.3
     entropy_coeff: 0.012
+  a2c: {<<: *bullet-a2c, gamma: 0.98, entropy_coeff: 0.003}
 
 HalfCheetahBulletEnv-v0:
   <<: *bullet

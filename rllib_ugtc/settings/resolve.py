@@ -1,6 +1,6 @@
 """From defaults, presets and the user's own values to checked settings."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 from typing import Any, get_args
@@ -62,6 +62,16 @@ def check_name(name: object) -> None:
         raise unknown("setting", name, Settings.model_fields, "`ugtc list` shows them all.")
 
 
+def check_belongs(name: str, methods: Sequence[Method]) -> None:
+    """Refuse a setting that none of `methods` has."""
+    if not any(applies(name, method) for method in methods):
+        owners = ", ".join(key for key, other in METHODS.items() if applies(name, other))
+        given = ", ".join(dict.fromkeys(map(str, methods)))
+        gated = name == "lambda_" and any(method.ugtc for method in methods)
+        mend = "set lambda_fast or lambda_slow" if gated else "remove it, or use such a method"
+        raise InputError(f"{name} belongs to {owners}, not to {given}; {mend}")
+
+
 def _meant(name: str, value: Any) -> Any:
     """`None` and `ReLU`, as Python and torch spell them, are null and `relu`."""
     options = get_args(Settings.model_fields[name].annotation)
@@ -105,14 +115,7 @@ def resolve(
         method = Method.parse(given.get(name, Settings.model_fields[name].default))
         for name in given:
             check_name(name)
-            if not applies(name, method):
-                owners = ", ".join(key for key, other in METHODS.items() if applies(name, other))
-                mend = (
-                    "set lambda_fast or lambda_slow"
-                    if name == "lambda_" and method.ugtc
-                    else "remove it"
-                )
-                raise InputError(f"{name} belongs to {owners}, not to {method}; {mend}")
+            check_belongs(name, [method])
     except InputError as error:
         raise blame(name, error) from None
 

@@ -66,7 +66,7 @@ class Settings(BaseModel):
     normalize_observations: bool = setting(True, "Learning", "Standardise Box observations by running statistics")
     normalize_returns: bool = setting(True, "Learning", "Critics predict standardised returns; off-policy, in units of the rewards' running size")
 
-    fcnet_hiddens: Widths = setting((64, 64), "Networks", "Hidden layers of the actor, and of a bare backbone's critic or Q networks")
+    fcnet_hiddens: Widths = setting((64, 64), "Networks", "Hidden layers of the actor, of Q networks, and of the critic but for UGTC's")
     fcnet_activation: Activation = setting("tanh", "Networks", "Activation of all networks")
     log_std_init: Float = setting(0.0, "Networks", "Initial log width of Box actions' noise, the bounds being ±1", "on_policy", ge=-20, le=5)
     use_sde: bool = setting(False, "Networks", "State-dependent exploration (gSDE) for Box actions; start log_std_init near -2", "on_policy")

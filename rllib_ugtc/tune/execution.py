@@ -138,9 +138,7 @@ class _Legs(tune.search.Searcher):
         if self.is_over or not (taken := self.planner.take()):
             return self.FINISHED if self.is_over else None
         self.trials[trial_id], leg = taken
-        config = config_of(leg.settings)
-        own, actors = config.bundles()
-        resources = tune.PlacementGroupFactory([own, *actors], strategy=config.placement_strategy)
+        resources = config_of(leg.settings).placement()
         location = self.planner.manifest.storage.location
         return {"assignment": Assignment(leg, location, self.token, resources)}
 

@@ -5,7 +5,6 @@ summary, so any process can take the next one and nothing but the folder has to 
 """
 
 import json
-import shutil
 import tempfile
 import time
 import traceback
@@ -16,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 from rllib_ugtc.runs import checkpoint
-from rllib_ugtc.runs.files import replacing
 from rllib_ugtc.runs.folder import CALIBRATION, SUMMARY
 from rllib_ugtc.settings.schema import Settings, applies
 from rllib_ugtc.tune.plan import Trial
@@ -81,9 +79,6 @@ class Training:
                     return Standing(algorithm.progress.env_steps)
             if not (path / SUMMARY).exists():
                 algorithm.finish()
-            if algorithm.progress.best_return is None:  # the final policy is the only one scored
-                with replacing(path / "checkpoints" / checkpoint.BEST) as draft:
-                    shutil.copyfile(checkpoint.series(path)[0], draft)
         if self.leg.calibrate:
             from rllib_ugtc.calibration import calibrate
 

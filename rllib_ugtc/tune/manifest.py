@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from rllib_ugtc.errors import InputError
+from rllib_ugtc.runs import checkpoint
 from rllib_ugtc.runs.folder import CONFIG
 from rllib_ugtc.settings.reading import parse_yaml
 from rllib_ugtc.tune.legs import Leg
@@ -94,7 +95,7 @@ class Manifest:
     def _read(self) -> dict[str, Any]:
         where = self.storage.location
         if (text := self.storage.read(MANIFEST)) is None:
-            if self.storage.read(CONFIG) is not None and self.storage.names("checkpoints"):
+            if self.storage.read(CONFIG) is not None and self.storage.names(checkpoint.FOLDER):
                 raise InputError(f"{where} is the folder of a single run; give another --out")
             return {}
         try:

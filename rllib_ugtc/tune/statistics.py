@@ -39,7 +39,7 @@ def mean(scores: ArrayLike, level: float = LEVEL) -> Estimate:
     return Estimate(*map(float, mean_band(np.asarray(scores, dtype=float), level)))
 
 
-def interquartile_mean(tasks: Sequence[np.ndarray], level: float = LEVEL) -> Estimate:
+def interquartile_mean(tasks: Sequence[np.ndarray]) -> Estimate:
     """The mean of the middle half of all scores, every task weighing the same.
 
     The interval is value ± (t · error + |bias|), both from a stratified bootstrap. Percentiles of
@@ -55,7 +55,7 @@ def interquartile_mean(tasks: Sequence[np.ndarray], level: float = LEVEL) -> Est
         # The plain mean's error: in a small sample, trimming can hide most of the spread.
         math.sqrt(sum(scores.var(ddof=1) / len(scores) for scores in tasks)) / len(tasks),
     )
-    t = stdtrit(_degrees_of_freedom(tasks), (1 + level) / 2)
+    t = stdtrit(_degrees_of_freedom(tasks), (1 + LEVEL) / 2)
     reach = float(t * error + abs(resampled.mean() - value))
     return Estimate(value, value - reach, value + reach)
 
@@ -67,7 +67,7 @@ def stratified_bootstrap(tasks: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def probability_of_improvement(
-    ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray], level: float = LEVEL
+    ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]
 ) -> Estimate:
     """The chance that a run of ours beats one of theirs on a task drawn evenly; a tie is half.
 
@@ -80,7 +80,7 @@ def probability_of_improvement(
     seeds = np.array([min(len(a), len(b)) for a, b in pairs])
     if seeds.min() < 2:
         return Estimate(value)
-    slack = float(ndtri((1 + level) / 2) ** 2 * np.mean(1 / seeds) / len(pairs))  # z² / count
+    slack = float(ndtri((1 + LEVEL) / 2) ** 2 * np.mean(1 / seeds) / len(pairs))  # z² / count
     centre = (value + slack / 2) / (1 + slack)
     reach = math.sqrt(slack * value * (1 - value) + slack**2 / 4) / (1 + slack)
     return Estimate(value, max(centre - reach, 0.0), min(centre + reach, 1.0))

@@ -11,8 +11,8 @@ from rllib_ugtc.errors import InputError, needs_extra, unknown
 from rllib_ugtc.settings.kinds import Float, Int, Listed
 from rllib_ugtc.settings.method import METHODS, Method
 from rllib_ugtc.settings.reading import number, read_mapping
-from rllib_ugtc.settings.resolve import check_name, reason_of, setting_of
-from rllib_ugtc.settings.schema import Settings, applies
+from rllib_ugtc.settings.resolve import check_belongs, check_name, reason_of, setting_of
+from rllib_ugtc.settings.schema import Settings
 from rllib_ugtc.tune.space import Dimension
 
 MAX_TRIALS = 10_000
@@ -210,12 +210,7 @@ def _check_setting(name: str, methods: list[str]) -> None:
     if name in _OWN_KEYS:
         raise InputError(f"{name} does not go here; list it under `{_OWN_KEYS[name]}:`")
     check_name(name := setting_of(name))
-    owners = [key for key, method in METHODS.items() if applies(name, method)]
-    if not set(owners) & set(methods):
-        raise InputError(
-            f"{name} belongs to {', '.join(owners)}, not to {', '.join(dict.fromkeys(methods))}; "
-            "remove it, or add such a method"
-        )
+    check_belongs(name, [METHODS[method] for method in methods])
 
 
 def _explained(error: ValidationError) -> InputError:
