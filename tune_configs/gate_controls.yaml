@@ -5,7 +5,7 @@ methods: [ppo, ugtc-ppo]
 envs: [HopperBulletEnv-v0]
 seeds: 5
 steps: 300k  # by 1M, all are near the same ceiling
-settings: {evaluation_interval: 0}
+settings: {evaluation_interval: 0, lambda_slow: 0.99}  # the paper's, for the gate to have a choice
 variants:
   plain: {}
   paper: {gate_momentum: 0.99}

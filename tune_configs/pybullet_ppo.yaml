@@ -1,5 +1,6 @@
-# Does PPO with its presets reach Stable-Baselines3's published scores, and how soon?
+# Does PPO with its presets reach Stable-Baselines3's published scores, and how soon? On the other
+# two tasks it does so within the budget of pybullet.yaml.
 methods: ppo
-envs: [HalfCheetahBulletEnv-v0, HopperBulletEnv-v0, ReacherBulletEnv-v0, Walker2DBulletEnv-v0]
-seeds: 5
+envs: [HalfCheetahBulletEnv-v0, Walker2DBulletEnv-v0]
+seeds: 3
 settings: {evaluation_interval: 0}

@@ -92,6 +92,7 @@ HopperBulletEnv-v0: &bullet
     rollout_fragment_length: 256
     minibatch_size: 512
     lambda_: 0.9
+    lambda_slow: 0.9
     lr: [[0, 5e-4], [100%, 2e-5]]
     fcnet_hiddens: [128, 128]
     fcnet_activation: relu
@@ -133,7 +134,13 @@ Walker2DBulletEnv-v0:
 
 HalfCheetahBulletEnv-v0:
   <<: *bullet
-  ppo: {<<: *walker-ppo, gamma: 0.97, entropy_coeff: 0.01, log_std_init: -2.5}
+  ppo:
+    <<: *walker-ppo
+    steps: 2M
+    lambda_: 0.85
+    lr: [[50%, 2e-4], [100%, 2e-5]]
+    entropy_coeff: [[50%, 0.02], [100%, 0.003]]
+    log_std_init: -2.5
   a2c: {<<: *bullet-a2c, gamma: 0.97, entropy_coeff: 0.003}
 
 ReacherBulletEnv-v0:
