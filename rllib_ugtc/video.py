@@ -57,10 +57,11 @@ class _Camera(gym.Wrapper):
 
     def close(self) -> None:
         super().close()
-        if self.ffmpeg is not None:
-            self.ffmpeg.communicate()
-            if self.ffmpeg.returncode:
-                raise OSError(f"ffmpeg ended with status {self.ffmpeg.returncode}")
+        ffmpeg, self.ffmpeg = self.ffmpeg, None  # Gymnasium closes again after a failure
+        if ffmpeg is not None:
+            ffmpeg.communicate()
+            if ffmpeg.returncode:
+                raise OSError(f"ffmpeg ended with status {ffmpeg.returncode}")
 
 
 def _check_renders(source: EnvSource) -> None:
