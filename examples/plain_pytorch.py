@@ -36,6 +36,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # more only slow networks this small
     # Without autoreset, `next_obs` at an episode's end is that episode's own last observation.
     manual = {"autoreset_mode": gym.vector.AutoresetMode.DISABLED}
     wrappers = [gym.wrappers.RecordEpisodeStatistics]

@@ -3,6 +3,7 @@
 import argparse
 
 import numpy as np
+import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -44,6 +45,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=60_000, help="default: %(default)s")
     arguments = parser.parse_args()
 
+    torch.set_num_threads(1)  # more only slow networks this small
     model = PPO(
         "MlpPolicy",
         make_vec_env("CartPole-v1", n_envs=8),
