@@ -14,7 +14,7 @@ import platform
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, astuple
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -103,7 +103,7 @@ def _arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = _arguments()
-    versions = {name: version(name) for name in _LIBRARIES}
+    versions = {name: found.version for name in _LIBRARIES for found in distributions(name=name)}
     report: dict[str, Any] = {"processor": _processor(), "versions": versions, "workloads": {}}
     print(report["processor"], *(f"{name} {v}" for name, v in versions.items()), sep=", ")
     for workload in arguments.workloads or WORKLOADS:
