@@ -1,4 +1,4 @@
-# The controls of gate_controls.yaml on two cheap tasks, at a budget too short to solve them.
+# The controls of gate_controls.yaml on two cheap tasks.
 # SlipperyGrid's rewards are noisy.
 methods: [ppo, ugtc-ppo]
 envs: [Pendulum-v1, SlipperyGrid-v0]
