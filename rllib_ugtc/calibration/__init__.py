@@ -11,10 +11,9 @@ from rllib_ugtc.agent import load_agent
 from rllib_ugtc.calibration.pictures import draw_calibration, draw_maps
 from rllib_ugtc.calibration.scores import score
 from rllib_ugtc.calibration.truth import true_values
-from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.runs.files import write_text
 from rllib_ugtc.runs.folder import CALIBRATION, CALIBRATION_PICTURE, MAPS
-from rllib_ugtc.runs.trust import check_brings_no_code
+from rllib_ugtc.runs.trust import saved_env
 
 
 def calibrate(run: str | os.PathLike[str]) -> dict[str, Any]:
@@ -22,9 +21,7 @@ def calibrate(run: str | os.PathLike[str]) -> dict[str, Any]:
     agent, folder = load_agent(run), Path(run).expanduser()
     folder = folder if folder.is_dir() else folder.parent
     beliefs, settings = agent.beliefs, agent.settings
-    check_brings_no_code(settings.env, Path(run))
-    source = EnvSource.find(settings.env, settings.env_config)
-    truth = true_values(agent, source)
+    truth = true_values(agent, saved_env(settings, run))
     means, deviations = beliefs(torch.from_numpy(truth.points))
     result = score(means.numpy(), deviations.numpy(), truth)
     title = f"{settings.method} on {settings.env}"

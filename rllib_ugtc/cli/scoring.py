@@ -7,9 +7,8 @@ from pathlib import Path
 
 from rllib_ugtc.agent import load_agent
 from rllib_ugtc.core.kernels import torch_threads
-from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.evaluation import Evaluator
-from rllib_ugtc.runs.trust import check_brings_no_code
+from rllib_ugtc.runs.trust import saved_env
 from rllib_ugtc.video import film
 
 
@@ -19,8 +18,7 @@ def evaluate(
     agent = load_agent(run, best=best)
     settings = agent.settings
     with redirect_stdout(sys.stderr), torch_threads(1):  # an env may print
-        check_brings_no_code(settings.env, run)
-        source = EnvSource.find(settings.env, settings.env_config)
+        source = saved_env(settings, run)
         filmed = video and film(agent, source, video)
         with closing(
             Evaluator(source, settings, episodes or settings.evaluation_duration)

@@ -5,8 +5,16 @@ import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.runs.checkpoint import FOLDER
+from rllib_ugtc.settings.schema import Settings
+
+
+def saved_env(settings: Settings, run: str | os.PathLike[str]) -> EnvSource:
+    """The env of `settings`, which were read from `run`."""
+    check_brings_no_code(settings.env, run)
+    return EnvSource.find(settings.env, settings.env_config)
 
 
 def check_brings_no_code(env: str, run: str | os.PathLike[str]) -> None:
