@@ -2,7 +2,7 @@
 methods: lt-ppo
 envs: Walker2DBulletEnv-v0
 seeds: 3
-steps: 500k
+steps: 1M
 settings: {evaluation_interval: 0}
 search:
   inner_steps: [1, 5, 10, 20]

@@ -100,8 +100,10 @@ HopperBulletEnv-v0: &bullet
     log_std_init: -2
   a2c: &bullet-a2c
     steps: 2M
+    gamma: 0.98
     lambda_: 0.9
     lr: [[0, 1e-3], [100%, 5e-5]]
+    entropy_coeff: 0.003
     vf_loss_coeff: 0.4
     use_sde: true
     sde_sample_freq: 8
@@ -130,7 +132,8 @@ Walker2DBulletEnv-v0:
     lr: [[50%, 1.5e-4], [100%, 2e-5]]
     clip_param: 0.3
     entropy_coeff: 0.012
-  a2c: {<<: *bullet-a2c, gamma: 0.98, entropy_coeff: 0.003}
+    inner_steps: 1  # with more, it often settles for a lunge and a fall
+  a2c: {<<: *bullet-a2c, gamma: 0.97, entropy_coeff: 0.01, fcnet_activation: relu}
 
 HalfCheetahBulletEnv-v0:
   <<: *bullet
@@ -141,7 +144,8 @@ HalfCheetahBulletEnv-v0:
     lr: [[50%, 2e-4], [100%, 2e-5]]
     entropy_coeff: [[50%, 0.02], [100%, 0.003]]
     log_std_init: -2.5
-  a2c: {<<: *bullet-a2c, gamma: 0.97, entropy_coeff: 0.003}
+    inner_steps: 5
+  a2c: {<<: *bullet-a2c, gamma: 0.97}
 
 ReacherBulletEnv-v0:
   ppo:
@@ -152,7 +156,13 @@ ReacherBulletEnv-v0:
     clip_param: 0.3
     lambda_: 0.92
     log_std_init: -2.7
-  a2c: {<<: *bullet-a2c, steps: 1M, evaluation_duration: 100}
+  a2c:
+    <<: *bullet-a2c
+    steps: 1M
+    evaluation_duration: 100
+    gamma: 0.99
+    entropy_coeff: 0
+    fcnet_activation: relu
   sac: &reacher-sac {<<: *bullet-sac, steps: 300k, evaluation_duration: 100}
   td3: *reacher-sac
   ddpg: *reacher-sac
