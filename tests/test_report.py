@@ -215,6 +215,16 @@ def test_two_sweeps_pool_only_where_their_settings_agree(tmp_path, no_charts):
     assert sorted(found) == [("gamma=0.5", "1"), ("gamma=0.8", "2")]
 
 
+def test_a_variant_of_one_name_in_two_sweeps_is_told_apart(tmp_path, no_charts):
+    for name, (seed, lr) in enumerate([(0, 0.5), (1, 0.5), (0, 0.25)]):
+        make_sweep(
+            tmp_path / str(name), [{"seed": seed, "variant": "fast", "settings": {"lr": lr}}]
+        )
+    page_of(tmp_path)
+    found = table(tmp_path, "scores", "variant", "seeds")
+    assert sorted(found) == [("fast, lr=0.25", "1"), ("fast, lr=0.5", "2")]
+
+
 def test_each_variant_meets_the_backbone_that_shares_its_settings(tmp_path, no_charts):
     def trial(method, score=1, **settings):
         variant = " ".join(f"{name}={value}" for name, value in settings.items())

@@ -62,9 +62,7 @@ def _departures(trial: Trial) -> dict[str, Any]:
     return {
         name: value
         for name, value in (trial.config or {}).items()
-        if name not in IGNORED
-        and name not in trial.chosen
-        and (name not in usual or usual[name] != value)
+        if name not in IGNORED and (name not in usual or usual[name] != value)
     }
 
 
