@@ -70,6 +70,13 @@ def test_one_entry_of_env_config_can_be_searched():
     assert [trial.settings.env_config for trial in trials] == expected
 
 
+def test_searched_text_reaches_the_env_as_text():
+    typed = "search: {env_config.ending: ['01', 2M, 3e-4], pool_size: [1k]}"
+    trials = trials_of(f"methods: lt-ppo\nenvs: toy_envs:Constant\n{typed}")
+    assert [trial.settings.env_config["ending"] for trial in trials] == ["01", "2M", 3e-4]
+    assert trials[0].settings.pool_size == 1000
+
+
 def test_any_label_gives_its_own_folder_inside_the_sweep():
     labels = ["../../up", "a/b", "a b", "a-b", "x" * 300, "x" * 301, "é", "è"]
     variants = "".join(f"  '{name}': {{num_epochs: {n + 1}}}\n" for n, name in enumerate(labels))

@@ -20,8 +20,11 @@ class Dimension:
     arguments: list[Any]  # the values of a grid or a choice; else low, high and perhaps a step
 
     @staticmethod
-    def parse(typed: Any) -> "Dimension":
-        """From `[a, b]`, which is a grid, or from `{kind: arguments}`."""
+    def parse(typed: Any, *, literal: bool = False) -> "Dimension":
+        """From `[a, b]`, which is a grid, or from `{kind: arguments}`.
+
+        With `literal`, listed text such as `2M` stays text.
+        """
         if not isinstance(typed, dict):
             typed = {"grid": typed}
         if len(typed) != 1:
@@ -30,7 +33,9 @@ class Dimension:
         if kind not in KINDS:
             raise unknown("distribution", kind, KINDS, f"There are {', '.join(KINDS)}.")
         arguments = arguments if isinstance(arguments, list) else [arguments]
-        dimension = Dimension(kind.removesuffix("_search"), [number(a) for a in arguments])
+        dimension = Dimension(kind.removesuffix("_search"), arguments)
+        if not (literal and dimension.is_listed):
+            dimension = Dimension(dimension.kind, list(map(number, arguments)))
         dimension._check()
         return dimension
 

@@ -20,7 +20,7 @@ MAX_TRIALS = 10_000
 # What can change in the middle of a run, as no array's shape and no counter depends on it.
 MUTABLE = (
     *("lr", "gamma", "lambda_", "clip_param", "entropy_coeff", "vf_loss_coeff", "grad_clip"),
-    *("num_epochs", "minibatch_size", "inner_steps"),
+    *("num_epochs", "minibatch_size", "tau", "critic_lr", "inner_steps"),
     *("lambda_fast", "lambda_slow", "gate_sharpness", "gate_momentum", "gate_constant"),
 )
 _OWN_KEYS = {"method": "methods", "env": "envs", "seed": "seeds"}
@@ -92,7 +92,9 @@ class SweepFile(BaseModel):
         parsed = {}
         for name, values in typed.items():
             with blaming(name):
-                parsed[str(name)] = Dimension.parse(values)
+                parsed[str(name)] = Dimension.parse(
+                    values, literal=setting_of(name) == "env_config"
+                )
         return parsed
 
     @staticmethod
