@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import Space
 
 from rllib_ugtc.core.intervals import MIN_BLOCKS, Beliefs, Evidence
 from rllib_ugtc.core.model import Model
 from rllib_ugtc.core.q_model import QModel
 from rllib_ugtc.core.specs import GateSpec, ModelSpec, pick
-from rllib_ugtc.envs.spaces import ActionCodec, Description, ObservationCodec
+from rllib_ugtc.envs.spaces import ActionCodec, Description, ObservationCodec, describe
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.runs import checkpoint
 from rllib_ugtc.settings.schema import Settings
@@ -57,6 +58,12 @@ class Agent:
             ugtc=pick(GateSpec, settings) if settings.parts.ugtc else None,
         )
         self.model: Model | QModel = QModel(spec) if spec.q else Model(spec)
+
+    @classmethod
+    def untrained(
+        cls, settings: Settings, observations: Space[Any], actions: Space[Any]
+    ) -> "Agent":
+        return cls(settings, describe(observations), describe(actions))
 
     def act(
         self, observation: Any, explore: bool = False, generator: torch.Generator | None = None

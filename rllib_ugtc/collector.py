@@ -15,7 +15,6 @@ from rllib_ugtc.core.policy import Policy
 from rllib_ugtc.core.rollout import Rollout
 from rllib_ugtc.envs.state import NoStateError
 from rllib_ugtc.envs.stepper import Stepper
-from rllib_ugtc.evaluation import seed_globals
 from rllib_ugtc.runs.checkpoint import Arrays
 from rllib_ugtc.runs.packing import pack, unpack
 from rllib_ugtc.settings.schema import Settings
@@ -117,7 +116,7 @@ class Collector:
 
     def _reset(self, iteration: int) -> None:
         seed, counters = self.settings.seed, (self.worker, iteration)
-        seed_globals(seeding.seeds(seed, seeding.Stream.GLOBAL, *counters)[0])
+        seeding.seed_globals(seeding.seeds(seed, seeding.Stream.GLOBAL, *counters)[0])
         self.stepper.reset(
             seeding.seeds(seed, seeding.Stream.ENVS, *counters, count=self.stepper.count)
         )

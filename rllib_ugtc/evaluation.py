@@ -1,9 +1,7 @@
 """Scores a policy on episodes of its own, leaving training's envs and random streams alone."""
 
 import logging
-import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,23 +17,6 @@ from rllib_ugtc.settings.schema import Settings
 
 MAX_ENVS = 10
 MAX_BULLET_ENVS = 2  # each holds 25 MiB
-
-
-def seed_globals(seed: int) -> None:
-    """Seed the process-wide generators, which many envs draw from in place of their own."""
-    random.seed(seed)
-    np.random.seed(seed)
-
-
-@contextmanager
-def borrowed_globals(seed: int) -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    seed_globals(seed)
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 @dataclass
@@ -70,7 +51,7 @@ class Evaluator:
         self.own_limit = source.time_limit is None
         count = min(episodes, MAX_BULLET_ENVS if source.uses_pybullet else MAX_ENVS)
         self.quotas = (episodes + np.arange(count)) // count
-        with borrowed_globals(0):
+        with seeding.borrowed_globals(0):
             self.stepper = stepper(count) if stepper else Stepper(source, count)
 
     def score(self, model: Policy, *, fresh: bool = False) -> Score:
@@ -80,7 +61,7 @@ class Evaluator:
         stream = seeding.Stream.FINAL_EVALUATION if fresh else seeding.Stream.EVALUATION
         first, *seeds = seeding.seeds(self.seed, stream, count=1 + stepper.count)
         act, kept = Graphed(model.act), []
-        with borrowed_globals(first), torch.inference_mode():
+        with seeding.borrowed_globals(first), torch.inference_mode():
             stepper.reset(seeds)
             while owed.any():
                 actions = act(torch.from_numpy(stepper.observations)).numpy()

@@ -3,6 +3,7 @@
 import inspect
 import pickle
 import re
+from functools import partial
 
 import gymnasium as gym
 import pytest
@@ -202,11 +203,12 @@ def test_an_env_config_changed_in_place_counts():
     [
         Constant,
         lambda config: Constant(config["length"]),
+        partial(lambda config, key: Constant(config[key]), key="length"),
         "toy_envs:Constant",
         "toy_envs:ToyConstant-v0",
         "registered_with_tune",
     ],
-    ids=["class", "creator", "module:Class", "module:Id", "tune's registry"],
+    ids=["class", "creator", "partial", "module:Class", "module:Id", "tune's registry"],
 )
 def test_every_way_to_name_an_env_passes_it_the_env_config(env):
     register_env("registered_with_tune", lambda config: Clock(config))

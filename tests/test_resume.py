@@ -383,6 +383,19 @@ def test_restoring_an_earlier_state_changes_the_folder_only_once_training_goes_o
     assert read_table(run)["env_steps"].tolist() == [32, 64, 96]
 
 
+def test_opening_a_finished_run_changes_nothing_until_it_trains(run):
+    assert ugtc("resume", run, "--steps", 256).status == 0
+    (run / "calibration.json").write_text("{}")
+    before, again = contents(run), {"run_dir": run, "resume": True}
+    build("ugtc-lt-ppo", "CartPole-v1", **again).stop()
+    assert contents(run) == before
+    with running(build("ugtc-lt-ppo", "CartPole-v1", **again)) as algorithm:
+        algorithm.train()
+    assert json.loads((run / "summary.json").read_text())["env_steps"] == 288
+    assert logged_steps(run) == list(range(32, 289, 32))
+    assert not (run / "calibration.json").exists()
+
+
 def test_a_finished_run_without_its_checkpoints_is_not_trained_over(tmp_path):
     with trained(2, run_dir=tmp_path, steps=64):
         pass

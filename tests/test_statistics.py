@@ -69,12 +69,11 @@ def mean_coverage(law, tasks, seeds, repeats):
     return covered(map(mean, samples), truth), covered(plain, truth)
 
 
-@pytest.mark.parametrize("level", [0.8, 0.95])
-def test_the_mean_and_its_band_match_scipy(level):
-    expected = stats.ttest_1samp(SCORES, 0, axis=1).confidence_interval(level)
-    band = statistics.mean_band(SCORES.T, level)
+def test_the_mean_and_its_band_match_scipy():
+    expected = stats.ttest_1samp(SCORES, 0, axis=1).confidence_interval(0.95)
+    band = statistics.mean_band(SCORES.T)
     np.testing.assert_allclose(band, [SCORES.mean(axis=1), *expected])
-    assert mean(SCORES[0], level) == pytest.approx([part[0] for part in band])
+    assert mean(SCORES[0]) == pytest.approx([part[0] for part in band])
 
 
 @pytest.mark.parametrize("tasks", [1, 2, 3])

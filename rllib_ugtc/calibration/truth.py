@@ -18,7 +18,6 @@ from rllib_ugtc.envs.mdp import MDP, mdp_of
 from rllib_ugtc.envs.quiet import quiet
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.errors import InputError
-from rllib_ugtc.evaluation import borrowed_globals
 
 STATES = 64
 BRANCHES = 16
@@ -37,7 +36,7 @@ class Truth:
 
 
 def true_values(agent: Agent, source: EnvSource) -> Truth:
-    with borrowed_globals(0), closing(source.one()) as env:
+    with seeding.borrowed_globals(0), closing(source.one()) as env:
         mdp = _model(env)
     if mdp is None or agent.settings.gamma == 1:
         return sampled_values(agent, source)
@@ -95,7 +94,7 @@ class _Brancher:
     def returns(self, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """A state of the episode with this seed, and returns from it."""
         generator = torch.Generator().manual_seed(seed)
-        with borrowed_globals(seed):
+        with seeding.borrowed_globals(seed):
             actions, visited = self._scout(seed, generator)
             depth = int(torch.randint(len(actions), (), generator=generator))
             # gSDE holds its noise for some steps, so the branches begin where a new one is drawn.

@@ -9,9 +9,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from rllib_ugtc.settings.method import METHODS
+from rllib_ugtc.settings.method import BACKBONES, METHODS
 from rllib_ugtc.settings.resolve import presets
-from rllib_ugtc.settings.schema import Settings, declared
+from rllib_ugtc.settings.schema import Settings, applies, declared
 
 Section = tuple[str, tuple[str, ...], list[tuple[str, ...]]]
 
@@ -36,6 +36,16 @@ def _allowed(schema: dict[str, Any]) -> str:
     return " ".join([schema["type"], *bounds])
 
 
+def _owners(name: str) -> str:
+    methods = [method for method in METHODS.values() if applies(name, method)]
+    backbones = list(dict.fromkeys(method.backbone for method in methods))
+    words = [", ".join(backbones)] * (len(backbones) < len(BACKBONES))
+    for part in ("ugtc", "lt"):
+        if len(taken := {getattr(method, part) for method in methods}) == 1:
+            words.append(f"{'with' if taken.pop() else 'without'} {part}-")
+    return "; ".join(words) or "all"
+
+
 def _sections() -> Iterator[Section]:
     yield "Methods", ("Method", "What it is"), [(n, m.description) for n, m in METHODS.items()]
 
@@ -54,8 +64,9 @@ def _sections() -> Iterator[Section]:
             for backbone, own in presets()["default"].items():
                 if name in own and _inline(own[name]) != _inline(schemas[name]["default"]):
                     default += f" ({backbone}: {_inline(own[name])})"
-            rows.append((name, default, _allowed(schemas[name]), schemas[name]["description"]))
-        yield f"Settings: {group}", ("Name", "Default", "Values", "Meaning"), rows
+            schema = schemas[name]
+            rows.append((name, default, _allowed(schema), _owners(name), schema["description"]))
+        yield f"Settings: {group}", ("Name", "Default", "Values", "Methods", "Meaning"), rows
 
 
 def show() -> None:

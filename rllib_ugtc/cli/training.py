@@ -77,8 +77,7 @@ def _free_folder(settings: Settings) -> Path:
 def _run(settings: Settings, out: Path, *, resume: bool) -> None:
     from rllib_ugtc.rllib.config import UGTCConfig
 
-    given = settings.as_dict() | {"run_dir": out, "resume": resume}
-    algorithm = UGTCConfig(preset=False).update_from_dict(given).build_algo()
+    algorithm = UGTCConfig.of(settings, run_dir=out, resume=resume).build_algo()
     progress, recorder = algorithm.progress, algorithm.recorder
     if resume:
         _describe_resumption(algorithm)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-_C_RUNTIME = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+_C_RUNTIME = ctypes.CDLL(None)
 _OUTPUT_DESCRIPTORS = (1, 2)
 
 

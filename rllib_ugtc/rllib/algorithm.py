@@ -25,6 +25,7 @@ from rllib_ugtc.rllib import checkpoints, instance, results
 from rllib_ugtc.rllib.config import UGTCConfig
 from rllib_ugtc.rllib.hooks import Hooks
 from rllib_ugtc.rllib.module import UGTCRLModule
+from rllib_ugtc.rllib.supply import check_supply
 from rllib_ugtc.rllib.workers import Workers
 from rllib_ugtc.runs import checkpoint
 from rllib_ugtc.runs.checkpoint import Arrays, Checkpoint
@@ -62,7 +63,7 @@ class UGTC(checkpoints.Checkpointing, Algorithm):
             results.check_stop_criteria()
         placement = config.placement()
         if ray.is_initialized():
-            instance.check_supply(placement.bundles)
+            check_supply(placement.bundles)
         return placement
 
     def setup(self, config: UGTCConfig) -> None:
@@ -87,8 +88,9 @@ class UGTC(checkpoints.Checkpointing, Algorithm):
             self._exits.callback(folder.close)
             if config.resume and checkpoint.series(path):
                 self.restore_from_path(path)
-            self.recorder = Recorder(folder, self.snapshot)
-            self.recorder.begin(self.progress)
+            self.recorder = Recorder(folder, self.snapshot, self.progress.env_steps)
+            if self.progress.env_steps < self.settings.steps:  # or it may never train again
+                self.recorder.begin(self.progress)
         self._call("on_algorithm_init", metrics_logger=self.metrics)
 
     def step(self) -> dict[str, Any]:

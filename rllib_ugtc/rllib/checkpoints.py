@@ -87,7 +87,7 @@ class Checkpointing:
             saved = checkpoint.load(local)
             if "env" not in settings:
                 check_brings_no_code(saved.settings.env, local)
-        config = UGTCConfig(preset=False).update_from_dict(saved.settings.as_dict() | settings)
+        config = UGTCConfig.of(saved.settings, **settings)
         algorithm = cls(config)  # type: ignore[call-arg]
         try:
             algorithm.restore_snapshot(saved)

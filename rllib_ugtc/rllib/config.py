@@ -20,7 +20,7 @@ from rllib_ugtc.rllib.learner import UGTCLearner
 from rllib_ugtc.rllib.pipelines import CONNECTORS
 from rllib_ugtc.rllib.runner import ColumnarEnvRunner
 from rllib_ugtc.settings.resolve import ELSEWHERE, check_name, resolve
-from rllib_ugtc.settings.schema import Settings
+from rllib_ugtc.settings.schema import Settings, applies
 
 _SETTINGS = Settings.model_fields
 # What may differ from a new config besides the settings. A change to anything else is refused.
@@ -79,6 +79,12 @@ class UGTCConfig(AlgorithmConfig):
         self.run_dir: str | os.PathLike[str] | None = None
         self.resume = False  # whether to go on from the newest checkpoint in `run_dir`
         self.given = {} if method is None else {"method": method}
+
+    @classmethod
+    def of(cls, settings: Settings, /, **changes: Any) -> Self:
+        """A config that repeats `settings`, whatever the presets say by now."""
+        own = {name: value for name, value in settings if applies(name, settings.parts)}
+        return cls(preset=False).update_from_dict(own | changes)
 
     training = _builder("training")
     env_runners = _builder("env_runners")
@@ -141,8 +147,10 @@ class UGTCConfig(AlgorithmConfig):
     @property
     def settings(self) -> Settings:
         env = self.given.get("env") or ""
-        name = env if isinstance(env, str) else f"{env.__module__}:{env.__qualname__}"
-        return resolve(self.given | {"env": name}, preset=self.preset)
+        if not isinstance(env, str):
+            named = env if hasattr(env, "__qualname__") else type(env)  # a partial has no name
+            env = f"{named.__module__}:{named.__qualname__}"
+        return resolve(self.given | {"env": env}, preset=self.preset)
 
     def validate(self) -> None:
         env = self.given.get("env")

@@ -9,12 +9,11 @@ import site
 import socket
 import sys
 import tempfile
-import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any
 from unittest import mock
 
 import psutil
@@ -29,14 +28,11 @@ from ray.rllib.env import env_runner_group
 from ray.tune.registry import _global_registry
 
 from rllib_ugtc.errors import InputError
-from rllib_ugtc.settings.schema import Settings
-
-Bundles = Sequence[Mapping[str, float]]
+from rllib_ugtc.rllib.supply import Bundles, check_supply
 
 # A private instance declares up to this many CPUs for each real one, so that actors take turns
 # where they would otherwise wait for ever.
 OVERSUBSCRIPTION = 4
-LEAST_PATIENCE = 120.0
 
 _REAPER = """
 import contextlib, psutil, sys
@@ -83,17 +79,9 @@ def connect(bundles: Bundles = (), cpus: float = 0) -> bool:
         check_supply(bundles)
     except InputError:
         if fresh:
-            _shut_down()
+            shut_down()
         raise
     return fresh
-
-
-def own_cores() -> int:
-    """How many cores this process may fill. Under Ray, all others belong to other actors."""
-    if ray.is_initialized():
-        return 1
-    allowed = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
-    return max(min(len(allowed), int(get_num_cpus(override_docker_cpu_warning=True))), 1)
 
 
 def start_private(cpus: float = 0, **options: Any) -> None:
@@ -171,69 +159,6 @@ def private_settings() -> Iterator[None]:
         yield
 
 
-def check_supply(bundles: Bundles) -> None:
-    """Refuse what a cluster of fixed size can never supply; Ray would wait for it for ever."""
-    if lack := _shortage(bundles):
-        raise InputError(
-            f"{lack}; lower num_env_runners, num_learners or what each reserves (such as "
-            "num_gpus_per_learner), or add nodes"
-        )
-
-
-class Lease:
-    """One Algorithm's hold on the instance. The last to let go of a private one shuts it down."""
-
-    _held: ClassVar[list["Lease"]] = []
-
-    def __init__(self, own: Mapping[str, float], actors: Bundles) -> None:
-        self.actors = actors
-        self.first_bundle = int(any(own.values()))  # Tune leaves out an empty one for the trial
-        others = [lease for lease in self._held if lease.alive]
-        wanted = [bundle for lease in [*others, self] for bundle in lease.actors]
-        started = connect(wanted, cpus=math.inf)  # room for Algorithms yet to come
-        self._owner: bool = started or any(lease._owner for lease in others)
-        self._identity = _identity()
-        self._held.append(self)
-
-    @property
-    def alive(self) -> bool:
-        """False once the instance has been shut down, even if another has been started since."""
-        return _identity() == self._identity
-
-    def close(self) -> None:
-        self._held.remove(self)
-        if self._owner and self.alive and not any(lease.alive for lease in self._held):
-            _shut_down()
-
-    def actor_options(self, index: int) -> dict[str, Any]:
-        """Ray's options for the actor of that bundle; in a Tune trial, its place as well."""
-        resources = dict(self.actors[index])
-        placed = ray.util.get_current_placement_group() is not None
-        return {
-            "num_cpus": resources.pop("CPU", 0),
-            "num_gpus": resources.pop("GPU", 0),
-            "resources": resources,
-            "placement_group_bundle_index": self.first_bundle + index if placed else -1,
-        }
-
-    def await_start(self, calls: list[Any], who: str, settings: Settings) -> None:
-        """Wait for new actors to answer or to die. Ray would wait for ever for a lost node."""
-        deadline = time.monotonic() + patience(settings)
-        while calls := ray.wait(calls, num_returns=len(calls), timeout=2)[1]:
-            if lack := _shortage(self.actors):
-                raise RuntimeError(f"{who} cannot start, because a node was lost: {lack}")
-            if time.monotonic() > deadline:
-                raise RuntimeError(
-                    f"{who} did not start within {patience(settings):g} s: the cluster is busy or "
-                    "still growing, or a constructor hangs; to wait longer, raise sample_timeout_s"
-                )
-
-
-def patience(settings: Settings) -> float:
-    """Seconds that an actor may take to start, or a learner may wait for the others."""
-    return max(settings.sample_timeout_s, LEAST_PATIENCE)
-
-
 def node_interface() -> str | None:
     """The network interface at which Ray reaches this node."""
     address = ray.util.get_node_ip_address()
@@ -261,34 +186,10 @@ def _init(**options: Any) -> None:
         signal.signal(signal.SIGTERM, handler)  # Ray's own exits at once, with nothing saved
 
 
-def _shut_down() -> None:
+def shut_down() -> None:
     """Starting Ray moved what `register_env` had been given into the instance; take it back."""
     registry = _global_registry
     kept = {key: registry.get(*key) for key in registry._registered if registry.contains(*key)}
     ray.shutdown()
     for key, value in kept.items():
         registry.register(*key, value)
-
-
-def _identity() -> str | None:
-    return ray.get_runtime_context().get_worker_id() if ray.is_initialized() else None
-
-
-def _shortage(bundles: Bundles) -> str | None:
-    alive = [node for node in ray.nodes() if node["Alive"]]
-    # The cluster launcher and KubeRay label their nodes so, and either may yet add more.
-    if any("ray.io/node-group" in node["Labels"] for node in alive):
-        return None
-    nodes = [node["Resources"] for node in alive]
-    bundles = [{name: amount for name, amount in bundle.items() if amount} for bundle in bundles]
-    for resource in sorted({name for bundle in bundles for name in bundle}):
-        amount = sum(bundle.get(resource, 0) for bundle in bundles)
-        if amount > (total := sum(node.get(resource, 0) for node in nodes)) + 1e-9:
-            return f"one run needs {amount:g} {resource}, and Ray has {total:g}"
-    for bundle in sorted(bundles, key=lambda b: (-len(b), -sum(b.values()))):
-        fitting = [n for n in nodes if all(n.get(r, 0) + 1e-9 >= a for r, a in bundle.items())]
-        if not fitting:
-            return f"no node has room for a process that needs {bundle}"
-        for resource, amount in bundle.items():
-            fitting[0][resource] -= amount
-    return None

@@ -25,6 +25,7 @@ from rllib_ugtc.core.rollout import Rollout
 from rllib_ugtc.rllib import instance
 from rllib_ugtc.rllib.calls import LOST, abandon, fate, fetch
 from rllib_ugtc.rllib.learner import Lesson, check_gpu
+from rllib_ugtc.rllib.lease import Lease, patience
 from rllib_ugtc.runs.checkpoint import Arrays
 from rllib_ugtc.settings.schema import Settings
 
@@ -44,7 +45,7 @@ class RemoteLearners(LearnerGroup):
 
     _is_shut_down = True  # so that the finaliser never calls into Ray
 
-    def __init__(self, config: AlgorithmConfig, spec: RLModuleSpec, lease: instance.Lease) -> None:
+    def __init__(self, config: AlgorithmConfig, spec: RLModuleSpec, lease: Lease) -> None:
         self.config, self._module_spec, self._lease = config, spec, lease
         self._settings: Settings = config.settings
         self._learner, self._ts_dropped = None, 0
@@ -195,7 +196,7 @@ def _join(learner: Learner, meeting: Meeting) -> None:
         store=store,
         rank=learner._learner_index,
         world_size=settings.num_learners,
-        timeout=timedelta(seconds=instance.patience(settings)),
+        timeout=timedelta(seconds=patience(settings)),
     )
 
 

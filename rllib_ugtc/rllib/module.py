@@ -14,7 +14,6 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
 from rllib_ugtc.agent import Agent, load_arrays, to_arrays
-from rllib_ugtc.envs.spaces import describe
 from rllib_ugtc.settings.schema import Settings
 
 
@@ -26,8 +25,8 @@ class UGTCRLModule(TorchRLModule):
             super().__init__(*args, **kwargs)
 
     def setup(self) -> None:
-        spaces = describe(self.observation_space), describe(self.action_space)
-        self.agent = Agent(self.model_config["settings"], *spaces)
+        spaces = self.observation_space, self.action_space
+        self.agent = Agent.untrained(self.model_config["settings"], *spaces)
         self.model = self.agent.model
 
     def _forward(self, batch: dict[str, Any], explore: bool = False, **_: Any) -> dict[str, Any]:

@@ -12,11 +12,11 @@ from rllib_ugtc.core.kernels import torch_threads
 from rllib_ugtc.core.rollout import Rollout
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.envs.stepper import Episodes, Stepper
-from rllib_ugtc.rllib import instance
 from rllib_ugtc.rllib.connector import AdvantageConnector
 from rllib_ugtc.rllib.episodes import EpisodeBatch
 from rllib_ugtc.rllib.module import module_spec
 from rllib_ugtc.rllib.pipelines import Pipelines
+from rllib_ugtc.rllib.supply import own_cores
 from rllib_ugtc.runs.checkpoint import Arrays
 from rllib_ugtc.settings.schema import Settings
 
@@ -52,7 +52,7 @@ class ColumnarEnvRunner(EnvRunner):
             states = self.pipelines.states() if self.pipelines else {}
             self.stop()
         batch = EpisodeBatch(source, count, self) if self.config.needs_episodes else None
-        cores = self.settings.bullet_processes or instance.own_cores()
+        cores = self.settings.bullet_processes or own_cores()
         stepper = Stepper(source, count, batch or source.batch(count, self.worker_index, cores))
         self.env = batch.shown if batch else stepper.envs
         self.pipelines = batch.pipelines if batch else None

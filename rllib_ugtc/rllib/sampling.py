@@ -12,6 +12,7 @@ from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.rllib import instance
 from rllib_ugtc.rllib.calls import LOST, abandon, fate, fetch
+from rllib_ugtc.rllib.lease import Lease
 from rllib_ugtc.rllib.runner import Harvest
 from rllib_ugtc.runs.checkpoint import Arrays
 from rllib_ugtc.settings.schema import Settings
@@ -26,7 +27,7 @@ class RemoteSampling:
     The constructor does not wait for the runners, so that learners can start meanwhile.
     """
 
-    def __init__(self, source: EnvSource, config: AlgorithmConfig, lease: instance.Lease) -> None:
+    def __init__(self, source: EnvSource, config: AlgorithmConfig, lease: Lease) -> None:
         self.source, self.lease = source, lease
         self.settings: Settings = config.settings
         self.config = config.copy(copy_frozen=False)

@@ -12,7 +12,6 @@ from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from rllib_ugtc.agent import Agent
 from rllib_ugtc.core.diagnostics import Diagnostics
 from rllib_ugtc.core.rollout import Rollout
-from rllib_ugtc.envs.spaces import describe
 from rllib_ugtc.envs.watchdog import Watchdog
 from rllib_ugtc.evaluation import Evaluator, Score
 from rllib_ugtc.rllib import instance
@@ -21,6 +20,7 @@ from rllib_ugtc.rllib.config import UGTCConfig
 from rllib_ugtc.rllib.episodes import EpisodeBatch, EpisodeEvaluator, stand_in
 from rllib_ugtc.rllib.learner import check_gpu
 from rllib_ugtc.rllib.learners import RemoteLearners
+from rllib_ugtc.rllib.lease import Lease
 from rllib_ugtc.rllib.module import UGTCRLModule, module_spec
 from rllib_ugtc.rllib.runner import Harvest
 from rllib_ugtc.rllib.sampling import RemoteSampling
@@ -43,7 +43,7 @@ class Workers:
         own, actors = config.bundles()
         if actors:
             envs = self._probe()
-            lease = exits.enter_context(closing(instance.Lease(own, actors)))
+            lease = exits.enter_context(closing(Lease(own, actors)))
 
         self.remote: RemoteSampling | None = None
         if settings.num_env_runners:
@@ -173,6 +173,5 @@ class Workers:
         else:
             envs = self.source.batch(1)
         envs.close()
-        spaces = envs.single_observation_space, envs.single_action_space
-        Agent(self.settings, *map(describe, spaces))
+        Agent.untrained(self.settings, envs.single_observation_space, envs.single_action_space)
         return envs

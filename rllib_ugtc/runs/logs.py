@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import pyarrow.csv
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import HistogramProto
@@ -52,9 +53,24 @@ COLUMNS = {
 
 
 def read_table(run: Path) -> dict[str, np.ndarray]:
-    """The columns of a run's table, with NaN where a figure is absent."""
-    rows = _whole_rows(run / TABLE)
-    return {name: np.array([float(row.get(name) or "nan") for row in rows]) for name in COLUMNS}
+    return parse_table((run / TABLE).read_bytes(), list(COLUMNS))
+
+
+def parse_table(data: bytes, names: Sequence[str]) -> dict[str, np.ndarray]:
+    """Those columns of a run's table, with NaN where a figure is absent."""
+    whole = data[: data.rfind(b"\n") + 1]  # a killed run may leave part of a line at the end
+    columns = pyarrow.csv.ConvertOptions(
+        column_types=dict.fromkeys(names, pyarrow.float64()),
+        include_columns=names,
+        include_missing_columns=True,
+    )
+    serial = pyarrow.csv.ReadOptions(use_threads=False)
+    table = pyarrow.csv.read_csv(pyarrow.BufferReader(whole), serial, None, columns)
+    if not table.num_rows:
+        return dict.fromkeys(names, np.empty(0))
+    # Through a tensor, because a column's `to_numpy` spends half a second importing pandas.
+    block = table.combine_chunks().to_batches()[0].to_tensor(null_to_nan=True).to_numpy()
+    return dict(zip(names, block.T, strict=True))
 
 
 class Logs:

@@ -14,14 +14,17 @@ MAX_ROWS = 500  # a run of tiny iterations would otherwise spend its time loggin
 
 
 class Recorder:
-    def __init__(self, folder: RunFolder, snapshot: Callable[..., Checkpoint]) -> None:
-        self.folder, self.snapshot = folder, snapshot
+    def __init__(
+        self, folder: RunFolder, snapshot: Callable[..., Checkpoint], saved_steps: int
+    ) -> None:
+        self.folder, self.snapshot, self.saved_steps = folder, snapshot, saved_steps
+        self.summary: dict[str, Any] | None = None
         self.row_interval = -(-folder.settings.iterations // MAX_ROWS)
         self.following = False  # whether the folder's history leads to the state in memory
 
     def begin(self, progress: Progress) -> None:
         self.folder.begin(progress.env_steps)
-        self.summary: dict[str, Any] | None = None
+        self.summary = None
         progress.best_return = self.folder.best_return()
         self.saved_steps, self.saved_time = progress.env_steps, time.monotonic()
         self.following = True

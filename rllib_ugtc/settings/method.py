@@ -2,15 +2,22 @@
 
 from dataclasses import dataclass
 from itertools import product
+from typing import NamedTuple
 
 from rllib_ugtc.errors import unknown
 
+
+class Backbone(NamedTuple):
+    title: str
+    family: tuple[str, ...]  # the traits that choose its objective
+
+
 BACKBONES = {
-    "ppo": "Proximal policy optimisation",
-    "a2c": "Advantage actor-critic",
-    "sac": "Soft actor-critic",
-    "td3": "Twin delayed DDPG",
-    "ddpg": "Deep deterministic policy gradient",
+    "ppo": Backbone("Proximal policy optimisation", ("on_policy",)),
+    "a2c": Backbone("Advantage actor-critic", ("on_policy",)),
+    "sac": Backbone("Soft actor-critic", ("off_policy", "stochastic")),
+    "td3": Backbone("Twin delayed DDPG", ("off_policy", "deterministic")),
+    "ddpg": Backbone("Deep deterministic policy gradient", ("off_policy", "deterministic")),
 }
 
 
@@ -26,15 +33,13 @@ class Method:
     @property
     def traits(self) -> frozenset[str]:
         """The words by which a setting says which methods it belongs to."""
-        family = ["on_policy"] if self.backbone in ("ppo", "a2c") else ["off_policy"]
-        family += ["deterministic"] * (self.backbone in ("td3", "ddpg"))
         parts = "ugtc" if self.ugtc else "gae", "lt" if self.lt else "optimized"
-        return frozenset({self.backbone, *family, *parts})
+        return frozenset({*BACKBONES[self.backbone].family, *parts})
 
     @property
     def description(self) -> str:
         parts = ["uncertainty-gated advantages"] * self.ugtc + ["a sampled critic"] * self.lt
-        return BACKBONES[self.backbone] + ", with " * bool(parts) + " and ".join(parts)
+        return BACKBONES[self.backbone].title + ", with " * bool(parts) + " and ".join(parts)
 
     @staticmethod
     def parse(name: object) -> "Method":

@@ -61,7 +61,7 @@ Pendulum-v1:
   td3: *pendulum
   ddpg: *pendulum
 
-IndoorEscape-v0: &grid
+IndoorEscape-v0:
   a2c: &grid-a2c
     steps: 1536k
     num_envs_per_env_runner: 32

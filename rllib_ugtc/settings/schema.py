@@ -77,8 +77,8 @@ class Settings(BaseModel):
     updates_per_step: Positive = setting(1.0, "Off-policy", "Gradient steps for each env step, however many envs there are", "off_policy")
     tau: Float = setting(0.005, "Off-policy", "The share of the way that target networks move in a step", "off_policy", gt=0, le=1)
     num_q_networks: Int = setting(2, "Off-policy", "Q networks; the lowest is the target", "off_policy", ge=1, le=64)
-    initial_alpha: Positive = setting(1.0, "Off-policy", "The first weight of SAC's entropy bonus", "sac")
-    target_entropy: Float | None = setting(None, "Off-policy", "The entropy that SAC tunes its weight for; null is minus the number of actions", "sac")
+    initial_alpha: Positive = setting(1.0, "Off-policy", "The first weight of SAC's entropy bonus", "stochastic")
+    target_entropy: Float | None = setting(None, "Off-policy", "The entropy that SAC tunes its weight for; null is minus the number of actions", "stochastic")
     policy_delay: Count = setting(1, "Off-policy", "Q steps for each step of the actor and the targets", "deterministic")
     exploration_noise: NonNegative = setting(0.1, "Off-policy", "Width of the noise on actions, the bounds being ±1", "deterministic")
     target_noise: NonNegative = setting(0.2, "Off-policy", "Width of the noise that smooths the target's action", "deterministic")
@@ -187,7 +187,8 @@ class Settings(BaseModel):
 
     @property
     def q(self) -> QSpec | None:
-        return pick(QSpec, self, stochastic=self.parts.backbone == "sac") if self.replay else None
+        stochastic = "stochastic" in self.parts.traits
+        return pick(QSpec, self, stochastic=stochastic) if self.replay else None
 
     @property
     def parts(self) -> Method:

@@ -20,7 +20,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.rllib import instance
-from rllib_ugtc.tune.legs import Leg, Standing, Training, config_of, headline
+from rllib_ugtc.rllib.config import UGTCConfig
+from rllib_ugtc.rllib.supply import check_supply
+from rllib_ugtc.tune.legs import Leg, Standing, Training, headline
 from rllib_ugtc.tune.plan import Arm, Trial
 from rllib_ugtc.tune.planner import Planner
 from rllib_ugtc.tune.storage import Storage, check_shared
@@ -88,7 +90,7 @@ def cluster(arms: list[Arm], storage: Storage) -> Iterator[str]:
     fresh = instance.connect(max(needs, key=lambda need: sum(b.get("CPU", 0) for b in need)))
     try:
         for bundles in needs:
-            instance.check_supply(bundles)
+            check_supply(bundles)
         token = storage.mark()
         _probe(storage, token)
         yield token
@@ -138,7 +140,7 @@ class _Legs(tune.search.Searcher):
         if self.is_over or not (taken := self.planner.take()):
             return self.FINISHED if self.is_over else None
         self.trials[trial_id], leg = taken
-        resources = config_of(leg.settings).placement()
+        resources = UGTCConfig.of(leg.settings).placement()
         location = self.planner.manifest.storage.location
         return {"assignment": Assignment(leg, location, self.token, resources)}
 
@@ -202,7 +204,7 @@ class _Watcher(tune.Callback):
 def _needs(arms: list[Arm]) -> Iterator[list[dict[str, float]]]:
     for arm in arms:
         for settings in [*arm.extremes(), *(candidate.settings for candidate in arm.candidates)]:
-            own, actors = config_of(settings).bundles()
+            own, actors = UGTCConfig.of(settings).bundles()
             yield [own, *actors]
 
 

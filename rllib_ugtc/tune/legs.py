@@ -16,7 +16,7 @@ from typing import Any
 
 from rllib_ugtc.runs import checkpoint
 from rllib_ugtc.runs.folder import CALIBRATION, SUMMARY
-from rllib_ugtc.settings.schema import Settings, applies
+from rllib_ugtc.settings.schema import Settings
 from rllib_ugtc.tune.plan import Trial
 from rllib_ugtc.tune.storage import Mirror, Storage
 
@@ -77,7 +77,7 @@ class Training:
                         self._mirror.push(SUMMARY)
                         self._newest = newest
                     return Standing(algorithm.progress.env_steps)
-            if not (path / SUMMARY).exists():
+            if algorithm.recorder.summary is None:
                 algorithm.finish()
         if self.leg.calibrate:
             from rllib_ugtc.calibration import calibrate
@@ -109,20 +109,16 @@ class Training:
             path = Path(self.storage.location, self.leg.folder)
         self._path = path
         if self.leg.standing(self._read).env_steps < self.leg.until:
-            self._algorithm = config_of(self.leg.settings, run_dir=path, resume=True).build_algo()
+            from rllib_ugtc.rllib.config import UGTCConfig
+
+            config = UGTCConfig.of(self.leg.settings, run_dir=path, resume=True)
+            self._algorithm = config.build_algo()
             self._exits.callback(self._algorithm.stop)
         return path
 
     def _read(self, name: str) -> bytes | None:
         assert self._path
         return (self._path / name).read_bytes() if (self._path / name).exists() else None
-
-
-def config_of(settings: Settings, **options: Any) -> Any:
-    from rllib_ugtc.rllib.config import UGTCConfig
-
-    given = {name: value for name, value in settings if applies(name, settings.parts)}
-    return UGTCConfig(preset=False).update_from_dict(given | options)
 
 
 def headline(error: BaseException) -> str:

@@ -32,6 +32,19 @@ _STATE = ("values", "number", "history", "lineage", "donor")
 _MEND = "change it back, or give another --out"
 
 
+def parse_manifest(text: bytes, where: str) -> dict[str, Any]:
+    """A damaged file is a ValueError, and a newer one an InputError."""
+    content = json.loads(text)
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if not isinstance(version, int):
+        raise ValueError("it has no format_version")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{where} was written by a newer release, in format {version}; upgrade rllib-ugtc"
+        )
+    return content
+
+
 class Manifest:
     def __init__(self, storage: Storage, file: SweepFile, arms: list[Arm]) -> None:
         self.storage, self.file, self.arms = storage, file, arms
@@ -99,15 +112,13 @@ class Manifest:
                 raise InputError(f"{where} is the folder of a single run; give another --out")
             return {}
         try:
-            content = json.loads(text)
-            newer = content["format_version"] > FORMAT_VERSION
-        except (ValueError, KeyError, TypeError):
+            return parse_manifest(text, f"{where}/{MANIFEST}")
+        except InputError:
+            raise
+        except ValueError:
             raise InputError(
                 f"{where}/{MANIFEST} is damaged; delete it, or give another --out"
             ) from None
-        if newer:
-            raise InputError(f"{where} was written by a newer release; upgrade rllib-ugtc")
-        return content
 
     def _rules(self) -> dict[str, Any]:
         """What a search's past decisions rest on. Grids and random draws make none."""

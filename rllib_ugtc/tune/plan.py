@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from rllib_ugtc.envs import spaces
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.settings.method import Method
@@ -241,9 +240,8 @@ def _check_env(cases: list[Settings]) -> None:
     from rllib_ugtc.agent import Agent  # the report imports this module, and needs no torch
 
     with closing(EnvSource.find(cases[0].env, cases[0].env_config).batch(1)) as envs:
-        own = envs.single_observation_space, envs.single_action_space
-    for settings in cases:
-        Agent(settings, *map(spaces.describe, own))
+        for settings in cases:
+            Agent.untrained(settings, envs.single_observation_space, envs.single_action_space)
 
 
 def describe(values: dict[str, Any]) -> str:

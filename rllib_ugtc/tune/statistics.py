@@ -24,19 +24,17 @@ class Estimate(NamedTuple):
     high: float = math.nan
 
 
-def mean_band(
-    values: np.ndarray, level: float = LEVEL
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def mean_band(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The mean of `values` [seeds, ...] over seeds, and the ends of Student's t interval."""
     seeds, centre = len(values), values.mean(axis=0)
     reach = math.nan
     if seeds > 1:
-        reach = stdtrit(seeds - 1, (1 + level) / 2) * values.std(axis=0, ddof=1) / math.sqrt(seeds)
+        reach = stdtrit(seeds - 1, (1 + LEVEL) / 2) * values.std(axis=0, ddof=1) / math.sqrt(seeds)
     return centre, centre - reach, centre + reach
 
 
-def mean(scores: ArrayLike, level: float = LEVEL) -> Estimate:
-    return Estimate(*map(float, mean_band(np.asarray(scores, dtype=float), level)))
+def mean(scores: ArrayLike) -> Estimate:
+    return Estimate(*map(float, mean_band(np.asarray(scores, dtype=float))))
 
 
 def interquartile_mean(tasks: Sequence[np.ndarray]) -> Estimate:

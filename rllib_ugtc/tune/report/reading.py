@@ -1,22 +1,19 @@
 """Finds the runs in a folder and reads them. A bad file is a remark on its run, never an error."""
 
-import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
-import numpy as np
 import pyarrow as pa
 import yaml
-from pyarrow import csv
 from pydantic import ValidationError
 
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.runs.folder import CALIBRATION, CONFIG, SUMMARY
-from rllib_ugtc.runs.logs import TABLE
+from rllib_ugtc.runs.logs import TABLE, parse_table
 from rllib_ugtc.tune.legs import ERROR
-from rllib_ugtc.tune.manifest import FORMAT_VERSION, MANIFEST
+from rllib_ugtc.tune.manifest import MANIFEST, parse_manifest
 from rllib_ugtc.tune.report.folder import Folder
 from rllib_ugtc.tune.report.trial import Calibration, Identity, Listing, Status, Summary, Trial
 
@@ -60,13 +57,7 @@ def read_trials(folder: Folder) -> tuple[list[Trial], list[str]]:
 
 
 def _listed(folder: Folder, path: PurePosixPath) -> list[Trial]:
-    content = json.loads(folder.read(path))
-    version = content.get("format_version") if isinstance(content, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise InputError(
-            f"{folder.locate(str(path))} has format version {version}, and this release reads up "
-            f"to {FORMAT_VERSION}; upgrade rllib-ugtc"
-        )
+    content = parse_manifest(folder.read(path), folder.locate(str(path)))
     trials = []
     for entry in Listing.model_validate(content).trials:
         place = path.parent / entry.folder
@@ -88,7 +79,7 @@ def _fill(trial: Trial, folder: Folder) -> None:
 
     trial.config = load(CONFIG, _config)
     trial.summary = summary = load(SUMMARY, Summary.model_validate_json)
-    trial.metrics = load(TABLE, _metrics) or {}
+    trial.metrics = load(TABLE, lambda data: parse_table(data, CURVES)) or {}
     trial.calibration = load(CALIBRATION, Calibration.model_validate_json)
     if trial.sweep is None and (source := summary or trial.config):
         trial.identify(Identity.model_validate(source, from_attributes=True))
@@ -122,21 +113,6 @@ def _config(data: bytes) -> dict[str, Any]:
     config = yaml.load(data, _YAML)
     Identity.model_validate(config)
     return {str(name): value for name, value in config.items()}
-
-
-def _metrics(data: bytes) -> dict[str, np.ndarray]:
-    whole = data[: data.rfind(b"\n") + 1]  # a killed run may leave part of a line at the end
-    columns = csv.ConvertOptions(
-        column_types=dict.fromkeys(CURVES, pa.float64()),
-        include_columns=CURVES,
-        include_missing_columns=True,
-    )
-    table = csv.read_csv(pa.BufferReader(whole), csv.ReadOptions(use_threads=False), None, columns)
-    if not table.num_rows:
-        return {}
-    # Through a tensor, because a column's `to_numpy` spends half a second importing pandas.
-    block = table.combine_chunks().to_batches()[0].to_tensor(null_to_nan=True).to_numpy()
-    return dict(zip(CURVES, block.T, strict=True))
 
 
 def _fault(name: object, error: Exception) -> str:
