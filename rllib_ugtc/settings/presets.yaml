@@ -3,8 +3,9 @@
 
 default:
   ppo:
-    gate_momentum: 0  # the paper's 0.99 lags by 100 iterations, which is much of a PPO run
+    gate_momentum: 0  # the paper's 0.99 lags behind the ensemble, and the gate sticks near 1
   a2c:
+    gate_momentum: 0
     num_envs_per_env_runner: 16
     rollout_fragment_length: 8
     num_epochs: 1
