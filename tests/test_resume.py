@@ -389,8 +389,10 @@ def test_opening_a_finished_run_changes_nothing_until_it_trains(run):
     before, again = contents(run), {"run_dir": run, "resume": True}
     build("ugtc-lt-ppo", "CartPole-v1", **again).stop()
     assert contents(run) == before
+    final = checkpoint.series(run)[0]
     with running(build("ugtc-lt-ppo", "CartPole-v1", **again)) as algorithm:
         algorithm.train()
+    assert final.read_bytes() == before[final]
     assert json.loads((run / "summary.json").read_text())["env_steps"] == 288
     assert logged_steps(run) == list(range(32, 289, 32))
     assert not (run / "calibration.json").exists()

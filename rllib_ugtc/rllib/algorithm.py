@@ -201,7 +201,7 @@ class UGTC(checkpoints.Checkpointing, Algorithm):
         if self.recorder:  # a restore only to look at a policy must cost the folder nothing
             if self._whole:
                 self.recorder.save(self.progress)
-            self.recorder.following = False
+            self.recorder.leave()
         self._workers.set_state(groups)
         self.changes = checkpoints.changed_settings(saved.settings, self.settings)
         self.episodes_restored = "envs" in groups

@@ -21,6 +21,7 @@ class Recorder:
         self.summary: dict[str, Any] | None = None
         self.row_interval = -(-folder.settings.iterations // MAX_ROWS)
         self.following = False  # whether the folder's history leads to the state in memory
+        self.replaced = False  # whether a restore has replaced the state that the folder gave
 
     def begin(self, progress: Progress) -> None:
         self.folder.begin(progress.env_steps)
@@ -29,10 +30,15 @@ class Recorder:
         self.saved_steps, self.saved_time = progress.env_steps, time.monotonic()
         self.following = True
 
+    def leave(self) -> None:
+        """The state in memory is about to be restored from elsewhere, or from earlier on."""
+        self.following, self.replaced = False, True
+
     def follow(self, progress: Progress) -> None:
-        """Go on from a state that was restored from elsewhere, or from earlier in this run."""
+        """Make the folder go on from the state in memory."""
         if not self.following:
-            self.folder.save(self.snapshot(), prune=False)
+            if self.replaced:
+                self.folder.save(self.snapshot(), prune=False)
             self.begin(progress)
 
     def record(self, progress: Progress, diagnostics: Diagnostics, score: Score | None) -> None:

@@ -79,7 +79,8 @@ def _fill(trial: Trial, folder: Folder) -> None:
 
     trial.config = load(CONFIG, _config)
     trial.summary = summary = load(SUMMARY, Summary.model_validate_json)
-    trial.metrics = load(TABLE, lambda data: parse_table(data, CURVES)) or {}
+    metrics = load(TABLE, lambda data: parse_table(data, CURVES))
+    trial.metrics = metrics if metrics and len(metrics["env_steps"]) else {}
     trial.calibration = load(CALIBRATION, Calibration.model_validate_json)
     if trial.sweep is None and (source := summary or trial.config):
         trial.identify(Identity.model_validate(source, from_attributes=True))
