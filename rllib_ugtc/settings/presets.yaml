@@ -133,7 +133,7 @@ Walker2DBulletEnv-v0:
     lr: [[50%, 1.5e-4], [100%, 2e-5]]
     clip_param: 0.3
     entropy_coeff: 0.012
-    inner_steps: 1  # with more, it often settles for a lunge and a fall
+    inner_steps: 1  # 1 and 2 learned sooner than 5 on the tuning seeds
   a2c: {<<: *bullet-a2c, gamma: 0.97, entropy_coeff: 0.01, fcnet_activation: relu}
 
 HalfCheetahBulletEnv-v0:

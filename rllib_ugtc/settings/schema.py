@@ -40,7 +40,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     # fmt: off
-    method: str = setting("ugtc-ppo", "Run", "The method")
+    method: str = setting("ppo", "Run", "The method")
     env: str = setting("", "Run", "A Gymnasium id, or module:Id")
     env_config: dict[str, Any] = setting({}, "Run", "Keyword arguments for the env")
     seed: Int = setting(0, "Run", "Every random stream follows from it", ge=0)
