@@ -15,7 +15,7 @@ MEANING = {"lr": 0.0003, "steps": 1_000_000, "fcnet_hiddens": [32, 16]}
 
 
 def typed(line):
-    return resolve(parse_yaml(line, "typed"))
+    return resolve({"method": "ugtc-ppo"} | parse_yaml(line, "typed"))
 
 
 def saved(folder, data):
