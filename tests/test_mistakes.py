@@ -73,7 +73,7 @@ def test_an_env_that_breaks_gymnasiums_rules_exits_2(tmp_path, env, mend):
     [
         ({"lr": [[0, 3e-4], [1.0, 0]]}, "100%"),
         ({"lr": [[0, 3e-4], [0.5, 1e-4], [1000, 0]]}, "100%"),
-        ({"gate_constant": 0.9}, "gate=constant"),
+        ({"method": "ugtc-ppo", "gate_constant": 0.9}, "gate=constant"),
     ],
 )
 def test_a_setting_that_would_silently_mean_something_else_is_refused(settings, mend):
