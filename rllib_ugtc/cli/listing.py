@@ -11,7 +11,7 @@ from rich.table import Table
 
 from rllib_ugtc.settings.method import BACKBONES, METHODS
 from rllib_ugtc.settings.resolve import presets
-from rllib_ugtc.settings.schema import Settings, applies, declared
+from rllib_ugtc.settings.schema import Settings, declared, owners
 
 Section = tuple[str, tuple[str, ...], list[tuple[str, ...]]]
 
@@ -36,8 +36,8 @@ def _allowed(schema: dict[str, Any]) -> str:
     return " ".join([schema["type"], *bounds])
 
 
-def _owners(name: str) -> str:
-    methods = [method for method in METHODS.values() if applies(name, method)]
+def _methods_with(name: str) -> str:
+    methods = owners(name)
     backbones = list(dict.fromkeys(method.backbone for method in methods))
     words = [", ".join(backbones)] * (len(backbones) < len(BACKBONES))
     for part in ("ugtc", "lt"):
@@ -65,7 +65,9 @@ def _sections() -> Iterator[Section]:
                 if name in own and _inline(own[name]) != _inline(schemas[name]["default"]):
                     default += f" ({backbone}: {_inline(own[name])})"
             schema = schemas[name]
-            rows.append((name, default, _allowed(schema), _owners(name), schema["description"]))
+            rows.append(
+                (name, default, _allowed(schema), _methods_with(name), schema["description"])
+            )
         yield f"Settings: {group}", ("Name", "Default", "Values", "Methods", "Meaning"), rows
 
 

@@ -8,9 +8,9 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from rllib_ugtc.errors import InputError, unknown
-from rllib_ugtc.settings.method import METHODS, Method
+from rllib_ugtc.settings.method import Method
 from rllib_ugtc.settings.reading import parse_yaml
-from rllib_ugtc.settings.schema import Settings, applies
+from rllib_ugtc.settings.schema import Settings, applies, owners
 
 _FALSE = ("false", "f", "no", "n", "off", "0")  # as pydantic reads them
 
@@ -65,11 +65,11 @@ def check_name(name: object) -> None:
 def check_belongs(name: str, methods: Sequence[Method]) -> None:
     """Refuse a setting that none of `methods` has."""
     if not any(applies(name, method) for method in methods):
-        owners = ", ".join(key for key, other in METHODS.items() if applies(name, other))
+        theirs = ", ".join(map(str, owners(name)))
         given = ", ".join(dict.fromkeys(map(str, methods)))
         gated = name == "lambda_" and any(method.ugtc for method in methods)
         mend = "set lambda_fast or lambda_slow" if gated else "remove it, or use such a method"
-        raise InputError(f"{name} belongs to {owners}, not to {given}; {mend}")
+        raise InputError(f"{name} belongs to {theirs}, not to {given}; {mend}")
 
 
 def _meant(name: str, value: Any) -> Any:

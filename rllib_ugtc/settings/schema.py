@@ -18,7 +18,7 @@ from rllib_ugtc.core.specs import (
     pick,
 )
 from rllib_ugtc.settings.kinds import Float, Int, Schedule, Widths, value_at
-from rllib_ugtc.settings.method import Method
+from rllib_ugtc.settings.method import METHODS, Method
 from rllib_ugtc.settings.reading import plain
 
 MAX_ROLLOUT = 50_000_000
@@ -237,3 +237,7 @@ def declared(name: str) -> dict[str, Any]:
 
 def applies(name: str, method: Method) -> bool:
     return method.traits.issuperset(declared(name)["only"])
+
+
+def owners(name: str) -> list[Method]:
+    return [method for method in METHODS.values() if applies(name, method)]
