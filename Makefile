@@ -1,6 +1,10 @@
-PYTHON ?= python3.11
+VERSION := $(shell cat .python-version)
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+PYTHON ?= $$(scripts/find-python $(VERSION))
+# Outside the clone, so that PyBullet is compiled once for all clones, and anew if its recipe changes.
+RECIPE := $(firstword $(shell cksum < scripts/build-pybullet))
+WHEELS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rllib-ugtc/$(VERSION)-$(shell uname -m)-$(RECIPE)
+INSTALL := $(BIN)/python -m pip install
 
 .PHONY: demo test lint dev
 
@@ -17,13 +21,16 @@ lint: dev
 
 dev: .venv/.installed-dev
 
-.venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) .
+.venv/.installed: pyproject.toml | .venv/.python$(VERSION)
+	$(INSTALL) --editable .
 	touch $@
 
-.venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) '.[dev]'
+.venv/.installed-dev: pyproject.toml | .venv/.python$(VERSION)
+	$(INSTALL) --editable '.[dev]'
 	touch .venv/.installed $@
 
-$(BIN)/pip:
-	$(PYTHON) -m venv .venv
+# This also replaces a .venv of another Python.
+.venv/.python$(VERSION):
+	@python=$(PYTHON) && scripts/build-pybullet "$$python" "$(WHEELS)" && "$$python" -m venv --clear .venv
+	$(INSTALL) --no-deps "$(WHEELS)"/pybullet-*.whl
+	touch $@

@@ -1,5 +1,15 @@
 # For Ray's cluster launcher: CPU samplers on spot instances, GPU learners on demand.
-# Set the image and the IAM profile, whose role must be able to write to your bucket. Then:
+# It needs `pip install '.[cluster]' boto3` here, and these from you:
+#
+# - docker.image, built from Dockerfile. For a private registry, add its `docker login` to
+#   initialization_commands.
+# - ImageId, an AMI with Docker and a driver for CUDA 13. Ray's default is an Ubuntu 18.04. The newest:
+#     aws ssm get-parameter --region us-west-2 --query Parameter.Value --name \
+#       /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+# - Two instance profiles, whose roles can write to your bucket. The head's also needs EC2 access
+#   and iam:PassRole on the workers' role, which Ray's default role lacks.
+#
+# Then:
 #
 #   ray up cluster/aws.yaml
 #   ray dashboard cluster/aws.yaml    # keeps running: it forwards the job server's port
@@ -30,6 +40,8 @@ available_node_types:
     resources: {CPU: 0}  # no trial runs beside the job's driver
     node_config:
       InstanceType: m7a.xlarge
+      ImageId: &ami ami-SET-ME
+      IamInstanceProfile: {Name: ugtc-head}
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}
   samplers:
@@ -38,6 +50,7 @@ available_node_types:
     resources: {CPU: 16}
     node_config:
       InstanceType: c7a.4xlarge
+      ImageId: *ami
       InstanceMarketOptions: {MarketType: spot}
       IamInstanceProfile: &profile {Name: ugtc-worker}
       BlockDeviceMappings: *disk
@@ -47,8 +60,11 @@ available_node_types:
     resources: {CPU: 8, GPU: 1}
     node_config:
       InstanceType: g6.2xlarge
+      ImageId: *ami
       IamInstanceProfile: *profile
       BlockDeviceMappings: *disk
+
+initialization_commands: []
 
 # The image has everything; the launcher's defaults would install a nightly Ray.
 setup_commands: []

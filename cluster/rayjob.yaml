@@ -1,5 +1,6 @@
-# For KubeRay: brings up a cluster, runs one sweep and removes the cluster again.
-# Set the image, and create a ReadWriteMany claim named ugtc-results. Then:
+# For KubeRay 1.5.1 or later, which authOptions needs: brings up a cluster, runs one sweep and
+# removes the cluster again. Set the image, built from Dockerfile, give each pod imagePullSecrets if
+# its registry is private, and create a ReadWriteMany claim named ugtc-results. Then:
 #
 #   kubectl apply -f cluster/rayjob.yaml
 apiVersion: ray.io/v1

@@ -1,9 +1,11 @@
 #!/usr/bin/env bash
-# Runs a command on a Ray cluster made of a Slurm allocation. With the package's environment active:
+# Runs a command on a Ray cluster made of a Slurm allocation. With the package's environment
+# (Python 3.14) active:
 #
 #   sbatch --nodes=4 cluster/slurm.sh ugtc sweep tune_configs/pybullet.yaml --out "$PWD/sweeps/pybullet"
 #
-# Add --gpus-per-node for GPU learners. Submitting the same sweep again resumes it.
+# Add --gpus-per-node for GPU learners. Submitting the same sweep again resumes it. Nodes have
+# UGTC_WAIT_SECONDS (300) to come up.
 #
 #SBATCH --job-name=ugtc
 #SBATCH --nodes=2
@@ -33,11 +35,13 @@ start_node() {
         ray start --block --num-cpus="$SLURM_CPUS_PER_TASK" "${@:2}" &
 }
 
+# Where no head answers, one ray.init would retry for about 13 minutes.
 await_nodes() {
-    for _ in {1..60}; do
-        python -c 'import ray, sys; ray.init(sys.argv[1]); sys.exit(len(ray.nodes()) < int(sys.argv[2]))' \
+    local deadline=$((SECONDS + ${UGTC_WAIT_SECONDS:-300}))
+    while ((SECONDS < deadline)); do
+        timeout --signal=KILL $((deadline - SECONDS < 60 ? deadline - SECONDS + 1 : 60)) python -c 'import ray, sys; ray.init(sys.argv[1]); sys.exit(len(ray.nodes()) < int(sys.argv[2]))' \
             "$head_ip:$port" "$1" 2>/dev/null && return
-        sleep 5
+        sleep 2
     done
     echo "fewer than $1 Ray nodes came up; see the output of ray start above" >&2
     exit 1

@@ -60,9 +60,7 @@ class Agent:
         self.model: Model | QModel = QModel(spec) if spec.q else Model(spec)
 
     @classmethod
-    def untrained(
-        cls, settings: Settings, observations: Space[Any], actions: Space[Any]
-    ) -> "Agent":
+    def untrained(cls, settings: Settings, observations: Space[Any], actions: Space[Any]) -> Agent:
         return cls(settings, describe(observations), describe(actions))
 
     def act(
@@ -136,7 +134,7 @@ class Agent:
         return Beliefs(self.model, evidence, settings.pseudo_population)
 
     @classmethod
-    def of(cls, saved: checkpoint.Checkpoint, *, without_connectors: bool = False) -> "Agent":
+    def of(cls, saved: checkpoint.Checkpoint, *, without_connectors: bool = False) -> Agent:
         if saved.connectors and not without_connectors:
             raise InputError(
                 f"this policy was trained behind the connectors {', '.join(saved.connectors)}, "

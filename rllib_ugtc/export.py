@@ -28,7 +28,7 @@ class _Program(nn.Module):
 
     def forward(self, *parts: Tensor) -> dict[str, Tensor]:
         model = self.model
-        observations = torch.cat(list(map(_encode, self.leaves, parts)), 1)
+        observations = torch.cat(list(map(_encode, self.leaves, parts, strict=False)), 1)
         actions = model.act(observations)
         outputs = {"action": self._decode(actions)}
         if self.critics and isinstance(model, QModel):

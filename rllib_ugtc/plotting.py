@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def figure(width: float, height: float) -> Iterator["Figure"]:
+def figure(width: float, height: float) -> Iterator[Figure]:
     """A figure of that many inches. Draw and save it inside the block."""
     if "matplotlib" not in sys.modules and "MPLCONFIGDIR" not in os.environ:
         # Its first import writes a font cache and a settings folder under the home folder.

@@ -8,6 +8,7 @@ from subprocess import PIPE, Popen
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from rllib_ugtc.agent import Agent
 from rllib_ugtc.envs.batches import EnvList
@@ -48,7 +49,8 @@ class _Camera(gym.Wrapper):
     def _shoot(self) -> None:
         from imageio_ffmpeg import get_ffmpeg_exe
 
-        frame: Any = self.render()
+        # A PyBullet built without NumPy support gives int64 pixels.
+        frame = np.asarray(self.render(), np.uint8)
         if self.ffmpeg is None:
             (height, width, _), rate = frame.shape, self.metadata.get("render_fps") or 30
             given = f"-y -v error -f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {rate} -i -"

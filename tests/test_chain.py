@@ -160,7 +160,7 @@ def test_each_of_ugtcs_four_critics_is_its_own_chain(estimator):
     alike = moved(returns.repeat(4, 1))
     assert torch.pdist(torch.stack(alike)).min() > 1e-3
     unlike = moved(returns * torch.tensor([[1], [1], [30], [1]]))
-    assert list(map(torch.equal, alike, unlike)) == [True, True, False, True]
+    assert list(map(torch.equal, alike, unlike, strict=False)) == [True, True, False, True]
     assert chain.variance.argmax() == 2
 
 

@@ -71,7 +71,7 @@ def test_the_summary_describes_the_run(run):
     expected = {"method": "ugtc-ppo", "env": "CartPole-v1", "seed": 3, "env_steps": 160}
     assert found.items() >= expected.items()
     assert 0 < found["train_seconds"] < found["wall_seconds"]
-    assert found["versions"]["torch"] == torch.__version__
+    assert found["versions"]["torch"] == torch.__version__.partition("+")[0]
 
 
 def test_the_command_trains_as_python_does(run):

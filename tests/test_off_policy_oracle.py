@@ -104,7 +104,7 @@ def race(monkeypatch, method, updates, **changes):
         monkeypatch.setattr(trainer, "draw", lambda *a: drawn.append(draw(*a)) or drawn[-1])
         algorithm.train()
 
-    batches, noises, _ = map(torch.clone, *drawn)  # out of inference mode
+    batches, noises, _ = map(torch.clone, *drawn, strict=False)  # out of inference mode
     assert len(batches) == updates and set((batches[:, -1] > 0).flatten().tolist()) == {False, True}
     for batch, (for_next, for_own) in zip(batches, noises.mT, strict=True):
         seen, actions, reached, rewards, discounts = batch.T.split([3, 2, 3, 1, 1], 1)

@@ -2,12 +2,14 @@
 
 import math
 import pickle
+import sys
+from functools import cache
 
 import pytest
 import torch
 from helpers import python, same, trained, weights_after
 
-from rllib_ugtc.core import graphs
+from rllib_ugtc.core import graphs, tape
 from rllib_ugtc.core.graphs import Graphed
 from rllib_ugtc.core.networks import StackedMLP
 
@@ -29,14 +31,21 @@ REPLAY = {"num_steps_sampled_before_learning_starts": 100, "updates_per_step": 0
         ("lt-sac", "Pendulum-v1", REPLAY | {"optimism": 1, "q_subset": 1}),
     ],
 )
-def test_training_ends_bit_for_bit_as_it_does_without_tapes(monkeypatch, method, env, settings):
-    tapes, tape = [], graphs.Tape
-    monkeypatch.setattr(graphs, "Tape", lambda *given: tapes.append(tape(*given)) or tapes[-1])
+def test_training_ends_bit_for_bit_as_it_does_without_tapes(
+    monkeypatch, caplog, method, env, settings
+):
+    tapes = []
+
+    def record(*given):
+        tapes.append(tape.Tape(*given))
+        return tapes[-1]
+
+    monkeypatch.setattr(graphs, "_tape_class", lambda: record)
     taped = weights_after(6, method, env, **settings)
     count = len(tapes)
     monkeypatch.setattr(graphs, "WARM_UP_CALLS", math.inf)
     assert same(taped, weights_after(6, method, env, **settings))
-    assert len(tapes) == count >= 3
+    assert len(tapes) == count >= 3 and "eagerly" not in caplog.text
 
 
 @pytest.mark.parametrize("inference", [False, True])
@@ -56,13 +65,52 @@ def test_a_replay_reads_its_inputs_and_the_state_anew_and_skips_the_python(infer
             x = torch.arange(6.0).view(2, 3) * call
             total, row = graphed(x)
             assert torch.equal(total, 3 * x + 3 + call) and torch.equal(row, x[0] + 3)
-    assert len(runs) == graphs.WARM_UP_CALLS + 1
+    assert len(runs) == graphs.WARM_UP_CALLS + 2  # to record it, and to check it
 
 
-def test_a_step_that_branches_on_a_value_is_refused(monkeypatch):
-    monkeypatch.setattr(graphs, "WARM_UP_CALLS", 0)
-    with pytest.raises(RuntimeError, match="must not read a tensor's value"):
-        Graphed(lambda x: x if x.sum() > 0 else -x)(torch.ones(2))
+UNFIT = {
+    "branch": lambda x: x if x.sum() > 5 else -x,
+    "tolist": lambda x: x * x.tolist()[0],
+    "numpy": lambda x: x * torch.from_numpy(x.numpy() + 1),
+    "fresh constant": lambda x: torch.tensor(0.0).add_(x.sum()),
+    "mask": lambda x: x[x > 3].sum() / len(x[x > 3].add(1)) if len(x[x > 3]) else x.sum(),
+}
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("name", UNFIT)
+def test_a_step_that_a_tape_would_get_wrong_runs_eagerly_and_once_a_call(name, inference, caplog):
+    def totals(wrap):
+        state = torch.zeros(2)
+        step = wrap(lambda x: state.add_(UNFIT[name](x)).clone())
+        with torch.inference_mode(inference):
+            return [step(torch.tensor([call, call + 1.0])).tolist() for call in range(8)]
+
+    assert totals(Graphed) == totals(lambda step: step)
+    assert caplog.text.count("runs eagerly") == 1
+
+
+def broken_kernels(monkeypatch):
+    monkeypatch.setattr(tape, "_bind", lambda op, args, *_: lambda: None)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda patch: patch.setitem(sys.modules, tape.__name__, None),
+        lambda patch: patch.delattr(tape.OpOverload, "decompose"),
+        lambda patch: patch.setattr(tape, "_writing_twin", None),
+        broken_kernels,
+    ],
+    ids=["import", "recording", "binding", "replay"],
+)
+def test_training_ends_the_same_on_a_torch_that_breaks_the_tape(damage, monkeypatch, caplog):
+    expected = weights_after(6, "ugtc-lt-ppo", "Pendulum-v1")
+    assert "eagerly" not in caplog.text
+    monkeypatch.setattr(graphs, "_tape_class", cache(graphs._tape_class.__wrapped__))
+    damage(monkeypatch)
+    assert same(expected, weights_after(6, "ugtc-lt-ppo", "Pendulum-v1"))
+    assert "eagerly" in caplog.text
 
 
 def test_a_huge_input_is_not_kept():
@@ -80,19 +128,19 @@ def test_recording_does_not_import_the_compiler():
 
 def test_a_copy_records_anew():
     graphed = Graphed(torch.exp)
-    first = [graphed(torch.zeros(2)) for _ in range(4)][-1]
+    first = [graphed(torch.zeros(2)) for _ in range(5)][-1]
     assert pickle.loads(pickle.dumps(graphed))(torch.ones(2)).gt(2).all() and first.eq(1).all()
 
 
 def test_rounds_of_unequal_length_share_the_chains_tape(monkeypatch):
     settings = {"num_steps_sampled_before_learning_starts": 0, "rollout_fragment_length": 5}
     with trained(3, "lt-td3", "Pendulum-v1", **settings) as algorithm:  # 16 updates, then 4
-        monkeypatch.setattr(graphs, "Tape", None)
+        monkeypatch.setattr(graphs, "_tape_class", None)
         assert algorithm.train()["training_iteration"] == 4
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_torchs_tracer_sees_the_tanh_that_numpy_computes():
+def test_torchs_export_sees_the_tanh_that_numpy_computes():
     network = StackedMLP(1, (3, 8, 1), "tanh", 1.0).requires_grad_(False)
     inputs = torch.linspace(-3, 3, 6).view(3, 2)
-    torch.testing.assert_close(torch.jit.trace(network, -inputs)(inputs), network(inputs))
+    exported = torch.export.export(network, (-inputs,)).module()
+    torch.testing.assert_close(exported(inputs), network(inputs))

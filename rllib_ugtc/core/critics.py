@@ -1,7 +1,6 @@
 """State-value networks, stacked, together with the advantage estimator that reads them."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +16,6 @@ from rllib_ugtc.core.advantages import (
 )
 from rllib_ugtc.core.networks import StackedMLP
 from rllib_ugtc.core.specs import Activation, GateSpec
-
-Rows = TypeVar("Rows", Tensor, range)
 
 
 class Critics(nn.Module):
@@ -41,7 +38,7 @@ class Critics(nn.Module):
         """[features, batch] to [critics, batch]."""
         return self.network(inputs)[:, 0]
 
-    def long_horizon(self, per_critic: Rows) -> Rows:
+    def long_horizon[Rows: (Tensor, range)](self, per_critic: Rows) -> Rows:
         """The rows of the critics whose mean is the agent's value."""
         return per_critic
 
@@ -88,7 +85,7 @@ class GatedCritics(Critics):
         self.spec = spec
         self.register_buffer("typical_disagreement", torch.zeros(()))
 
-    def long_horizon(self, per_critic: Rows) -> Rows:
+    def long_horizon[Rows: (Tensor, range)](self, per_critic: Rows) -> Rows:
         return per_critic[1:]
 
     def estimate(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rllib_ugtc.core.specs import Activation
-from rllib_ugtc.core.tape import apply_ufunc_
+from rllib_ugtc.core.ufuncs import apply_ufunc_
 
 _ONEDNN = torch.backends.mkldnn.is_available()
 # Any other processor would emulate it, more slowly than it computes in float32.
@@ -30,7 +30,7 @@ class Rounding(IntEnum):
     GRADIENTS = 1
     ALL = 2
 
-    def allowed(self, bfloat16: bool) -> "Rounding":
+    def allowed(self, bfloat16: bool) -> Rounding:
         return self if bfloat16 else Rounding.NONE
 
 
@@ -72,8 +72,8 @@ def _bmm(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) -> Tenso
 
 
 def _exporting(x: Tensor) -> bool:
-    """An export or a trace must see torch's plain kernels, whatever the size of the batch."""
-    return type(x) is not Tensor or torch._C._is_tracing()
+    """An export must see torch's plain kernels, whatever the size of the batch."""
+    return type(x) is not Tensor
 
 
 def _plain(a: Tensor, b: Tensor) -> bool:

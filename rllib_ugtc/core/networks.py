@@ -112,7 +112,7 @@ class StackedMLP(nn.Module):
             gradient = self._back_through(layer, trace, gradient, bool(rounding))
         return matmul(self.layers[0][0].mT[:, first:], gradient).sum(0)
 
-    def member(self, index: int) -> "StackedMLP":
+    def member(self, index: int) -> StackedMLP:
         """A view of one member, for as long as the parameters stay where they are."""
 
         def own(parameter: Tensor) -> Tensor:
@@ -124,7 +124,7 @@ class StackedMLP(nn.Module):
         alone.members, alone.layers = 1, [(own(weight), own(bias)) for weight, bias in self.layers]
         return alone
 
-    def parts(self, batch: int) -> list["StackedMLP"]:
+    def parts(self, batch: int) -> list[StackedMLP]:
         """The stack, in the pieces that are fastest to run: on a CPU, members with many
         activations go one by one, so that these stay in cache."""
         apart = self.members > 1 and max(self.sizes) * batch >= CACHED and self.layers[0][0].is_cpu
@@ -140,7 +140,7 @@ class Flat(NamedTuple):
     values: Tensor
     gradient: Tensor
 
-    def split(self, at: int) -> tuple["Flat", "Flat"]:
+    def split(self, at: int) -> tuple[Flat, Flat]:
         head, tail = slice(at), slice(at, None)
         return Flat(self.values[head], self.gradient[head]), Flat(
             self.values[tail], self.gradient[tail]

@@ -198,7 +198,7 @@ class OffPolicy(Trainer):
         rates: Rates,
         generator: torch.Generator,
     ) -> dict[str, Tensor]:
-        found = map(self._find_targets, batches, noises[:, 0], subsets)
+        found = map(self._find_targets, batches, noises[:, 0], subsets, strict=False)
         table = torch.cat([torch.cat(pair) for pair in found], 1)  # a call reuses the last's memory
         targets, ahead = table[:1], table[1:]
         inputs = batches[:, : self.widths[0]].mT.flatten(0, 1)

@@ -30,7 +30,7 @@ class Rollout:
         [..., truncations], for the state that each step led to: [..., T, N]."""
         return along[..., 1:, :].mT.masked_scatter(self.steps.truncated.T, final).mT
 
-    def to(self, device: torch.device) -> "Rollout":
+    def to(self, device: torch.device) -> Rollout:
         """In one transfer."""
         if self.observations.device == device:
             return self
@@ -39,7 +39,7 @@ class Rollout:
         parts = iter(torch.cat(flat).to(device, non_blocking=True).split(list(map(len, flat))))
         return map_columns(lambda _, like: next(parts).view(like.shape).to(like.dtype), self)
 
-    def __reduce__(self) -> tuple[Callable[..., "Rollout"], tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[Callable[..., Rollout], tuple[Any, ...]]:
         # Arrays cross Ray's object store as plain buffers; tensors would go through torch.save.
         arrays = map_columns(lambda _, column: column.numpy(), self)
         return _from_arrays, tuple(vars(arrays).values())

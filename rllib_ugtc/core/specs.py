@@ -1,7 +1,7 @@
 """Plain descriptions of what `core` builds. Their fields carry the names of the settings."""
 
 from dataclasses import dataclass, fields
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, get_args
 
 Activation = Literal["tanh", "relu", "elu"]
 GateMode = Literal["uncertainty", "constant", "shuffled", "inverted"]
@@ -9,10 +9,8 @@ OptimizerName = Literal["adam", "rmsprop", "sgd"]
 SamplerName = Literal["sghmc", "sgld"]
 WeightEstimator = Literal["none", "monte_carlo", "kernel"]
 
-Spec = TypeVar("Spec")
 
-
-def pick(spec: type[Spec], source: object, **given: Any) -> Spec:
+def pick[Spec](spec: type[Spec], source: object, **given: Any) -> Spec:
     """Fill a spec from the attributes of the same names on `source`, but for those `given`."""
     names = [field.name for field in fields(spec) if field.name not in given]  # type: ignore[arg-type]
     return spec(**{name: getattr(source, name) for name in names}, **given)

@@ -3,21 +3,24 @@
 On small networks most of a step's time goes to Python, to views, to allocation and to wrapping
 numbers in tensors. A tape does all that once. It calls the same kernels on the same layouts, so
 its results are the step's own, bit for bit.
+
+All use of torch's dispatcher, whose names are private, is in this module. `Graphed` goes on
+eagerly if any of it fails.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-Result = TypeVar("Result")
+from rllib_ugtc.core.ufuncs import listening
 
 _ARITHMETIC = {"add", "sub", "mul", "div"}
 
@@ -26,10 +29,12 @@ class _Call(NamedTuple):
     op: OpOverload | np.ufunc
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    made: tuple[Tensor, ...]  # what it allocated
+    made: Any  # what it returned; once it is on a tape, the tensors that it allocated
 
 
 class _Recorder(TorchDispatchMode):
+    """It only takes notes, so that no fault in reading them can break off a step half done."""
+
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[_Call] = []
@@ -43,38 +48,72 @@ class _Recorder(TorchDispatchMode):
         # Under inference mode, ops such as `to` arrive whole, and may or may not be views.
         with self:
             result = op.decompose(*args, **kwargs) if _is_composite(op) else NotImplemented
-        if result is not NotImplemented:
-            return result
-        result = op(*args, **kwargs)
-        if op._schema.is_mutable:
-            self.calls.append(_Call(op, args, kwargs, ()))
-        elif not (made := tuple(_tensors(result))):
-            raise RuntimeError(f"a step on tape must not read a tensor's value, as {op} does")
-        elif _home(made[0]) not in map(_home, _tensors(args)):
-            self.calls.append(_Call(op, args, kwargs, made))
+        if result is NotImplemented:
+            result = op(*args, **kwargs)
+            self.calls.append(_Call(op, args, kwargs, result))
         return result
 
 
-class Tape(Generic[Result]):
-    """Runs `step(*slots)` once; `replay` then does the same to whatever the slots hold."""
+class Tape[Result]:
+    """Runs `step(*slots)` once. After `bind`, `replay` does the same to whatever the slots hold."""
 
     def __init__(self, step: Callable[..., Result], slots: list[Tensor]) -> None:
-        with _Recorder() as recorder:
+        recorder = _Recorder()
+        self._calls = calls = recorder.calls
+        with recorder, listening(lambda ufunc, x: calls.append(_Call(ufunc, (x,), {}, x))):
             self.result = step(*slots)
-        calls = _share_memory(recorder.calls, kept=set(map(_home, _tensors(self.result))))
+
+    def bind(self) -> None:
+        """Turn the notes into kernels. Raises if the step cannot be replayed."""
+        calls, self._calls = list(_effects(self._calls)), []
+        made = {_home(tensor) for call in calls for tensor in call.made}
+        changed = (t for call in calls if not call.made for t in _written(call))
+        self._state = {_home(t): _bytes(t) for t in changed if _home(t) not in made}
+        calls = _share_memory(calls, kept=set(map(_home, _tensors(self.result))))
         self._kernels = [_bind(*call) for call in calls]
 
     def replay(self) -> None:
         for kernel in self._kernels:
             kernel()
 
+    def rehearse(self) -> list[Tensor]:
+        """Replay, give a copy of the `outcome`, and put back all that the replay changed."""
+        before = [part.clone() for part in self._state.values()]
+        try:
+            self.replay()
+            return [part.clone() for part in self.outcome(self.result)]
+        finally:
+            for part, saved in zip(self._state.values(), before, strict=True):
+                part.copy_(saved)
 
-def apply_ufunc_(ufunc: np.ufunc, x: Tensor) -> Tensor:
-    """A NumPy function in place, where a tape would otherwise not see it."""
-    if isinstance(recorder := _get_current_dispatch_mode(), _Recorder):
-        recorder.calls.append(_Call(ufunc, (x,), {}, ()))
-    ufunc(array := x.numpy(), array)
-    return x
+    def outcome(self, result: Result) -> list[Tensor]:
+        """The bytes of a result, and of the state that the step writes to."""
+        dense = (t.clone(memory_format=torch.contiguous_format) for t in _tensors(result))
+        return [*map(_bytes, dense), *self._state.values()]
+
+
+def _effects(calls: list[_Call]) -> Iterator[_Call]:
+    """The calls that write to a tensor or allocate one. Views need no replay."""
+    for call in calls:
+        if isinstance(call.op, np.ufunc) or call.op._schema.is_mutable:
+            yield call._replace(made=())
+        elif not (made := tuple(_tensors(call.made))):
+            raise RuntimeError(f"a step on tape must not read a tensor's value, as {call.op} does")
+        elif _home(made[0]) not in map(_home, _tensors(call.args)):
+            yield call._replace(made=made)
+
+
+def _written(call: _Call) -> Iterator[Tensor]:
+    if isinstance(call.op, np.ufunc):
+        return _tensors(call.args)
+    arguments = call.op._schema.arguments
+    given = dict(zip((a.name for a in arguments), call.args, strict=False)) | call.kwargs
+    return _tensors([given.get(a.name) for a in arguments if a.is_write])
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """The whole of the memory that a tensor lies in."""
+    return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
 def _is_composite(op: OpOverload) -> bool:

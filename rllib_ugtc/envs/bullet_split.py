@@ -48,11 +48,11 @@ class _Helper:
     def answer(self) -> Any:
         try:
             result, self.owes = _receive(self.pipe), False
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             raise EnvError(f"a process that steps {self.env_id} has died") from None
         return result
 
-    def renewed(self) -> "_Helper":
+    def renewed(self) -> _Helper:
         self.close()
         return _Helper(self.env_id, self.count)
 

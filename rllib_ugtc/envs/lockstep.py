@@ -55,7 +55,7 @@ class Acrobots(Lockstep):
 
     def _read_starts(self, indices: np.ndarray) -> None:
         for index in indices:
-            self.state[:4, index] = self.envs[index].state  # type: ignore[attr-defined]
+            self.state[:4, index] = self.envs[index].state
 
     def _advance(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         state, dt = self.state, self.task.dt
@@ -92,7 +92,7 @@ class PlanarRunners(Lockstep):
 
         super().__init__(envs, time_limit)
         task, self._mj_step = self.task, mj_step
-        self.worlds = [env.data for env in self.envs]  # type: ignore[attr-defined]
+        self.worlds = [env.data for env in self.envs]
         self._controls = [world.ctrl for world in self.worlds]
         self._parts = [part for world in self.worlds for part in (world.qpos, world.qvel)]
         # The cheetah cannot fall, and is the only one whose speeds are seen unclipped.

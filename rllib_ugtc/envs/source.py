@@ -52,7 +52,7 @@ class EnvSource:
             self.config = self.config | {"max_episode_steps": limit}
 
     @staticmethod
-    def find(name: str, config: dict[str, Any]) -> "EnvSource":
+    def find(name: str, config: dict[str, Any]) -> EnvSource:
         """Look up a Gymnasium id, `module:Id` or `module:Class`, importing the module.
 
         A name that was read from a run must first pass `runs.trust.check_brings_no_code`.

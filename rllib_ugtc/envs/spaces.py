@@ -21,7 +21,7 @@ def describe(space: spaces.Space) -> Description:
     match space:
         case spaces.Box():
             bounds = {"low": space.low.ravel().tolist(), "high": space.high.ravel().tolist()}
-            return {"kind": "Box", "shape": space.shape, "dtype": space.dtype.name, **bounds}  # type: ignore[union-attr]
+            return {"kind": "Box", "shape": space.shape, "dtype": space.dtype.name, **bounds}
         case spaces.MultiBinary():
             return {"kind": "MultiBinary", "shape": space.shape, "dtype": "int8"}
         case spaces.Discrete() | spaces.MultiDiscrete():

@@ -50,7 +50,7 @@ class Stepper:
     def reset(self, seeds: list[int]) -> None:
         self.returns[:], self.lengths[:], self.finished = 0, 0, Episodes()
         with quiet() if self.chatty else nullcontext():
-            self.observations = self._observed(self.envs.reset(seed=seeds)[0])  # type: ignore[arg-type]
+            self.observations = self._observed(self.envs.reset(seed=seeds)[0])
 
     def step(self, actions: np.ndarray, limit: int | None = None) -> Step:
         """Take the policy's actions, and reset each env whose episode ends or reaches `limit`."""

@@ -37,7 +37,7 @@ class Watchdog:
         self._thread = threading.Thread(target=self._look, name="ugtc-watchdog", daemon=True)
         self._thread.start()
 
-    def watching(self, stepper: Stepper) -> "Watchdog":
+    def watching(self, stepper: Stepper) -> Watchdog:
         """For a block in which `stepper` should never stand still for the timeout."""
         self._watched = stepper, threading.get_ident()
         return self

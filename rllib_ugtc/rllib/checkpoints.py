@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import pyarrow.fs
 from ray import cloudpickle
@@ -27,7 +27,7 @@ _STRUCTURAL = (
 )  # fmt: skip
 _SAME_EPISODES = ("env", "env_config", "seed", "num_envs_per_env_runner")
 
-Location: TypeAlias = str | os.PathLike[str] | TuneCheckpoint
+type Location = str | os.PathLike[str] | TuneCheckpoint
 
 
 class Checkpointing:

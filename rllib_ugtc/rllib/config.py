@@ -46,7 +46,7 @@ def _builder(name: str) -> Any:
     stock = getattr(AlgorithmConfig, name)
     parameters = inspect.signature(stock).parameters
 
-    def build(self: "UGTCConfig", **values: Any) -> "UGTCConfig":
+    def build(self: UGTCConfig, **values: Any) -> UGTCConfig:
         theirs = {k: v for k, v in values.items() if k in parameters and k not in _SETTINGS}
         if theirs.get("evaluation_config") == {"explore": False}:  # as evaluation always is
             del theirs["evaluation_config"], values["evaluation_config"]

@@ -17,7 +17,7 @@ LEAST_PATIENCE = 120.0
 class Lease:
     """One Algorithm's hold on the instance. The last to let go of a private one shuts it down."""
 
-    _held: ClassVar[list["Lease"]] = []
+    _held: ClassVar[list[Lease]] = []
 
     def __init__(self, own: Mapping[str, float], actors: Bundles) -> None:
         self.actors = actors

@@ -185,4 +185,4 @@ def _column(data: Any, episodes: Episodes) -> Any:
 
 def _same(first: Any, second: Any) -> bool:
     first, second = tree.flatten(first), tree.flatten(second)
-    return len(first) == len(second) and all(map(np.array_equal, first, second))
+    return len(first) == len(second) and all(map(np.array_equal, first, second, strict=False))

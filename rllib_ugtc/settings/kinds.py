@@ -51,7 +51,7 @@ def _schedule(value: Any) -> float | Points | Decay:
         if not isinstance(value, list | tuple):
             return amount(value)
         return tuple((moment(when), amount(level)) for when, level in value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ValueError(
             "must be a number of at least 0, or a schedule such as [[0, 3e-4], [100%, 3e-5]] "
             "or {scale: 0.1, offset: 100, power: 0.6}"

@@ -42,7 +42,7 @@ class Method:
         return BACKBONES[self.backbone].title + ", with " * bool(parts) + " and ".join(parts)
 
     @staticmethod
-    def parse(name: object) -> "Method":
+    def parse(name: object) -> Method:
         key = str(name).strip().lower().replace("_", "-")
         if key not in METHODS:
             raise unknown("method", name, METHODS, "`ugtc list` shows them all.")

@@ -131,7 +131,7 @@ class Settings(BaseModel):
     # fmt: on
 
     @model_validator(mode="after")
-    def _consistent(self) -> "Settings":
+    def _consistent(self) -> Settings:
         if self.rollout_steps > MAX_ROLLOUT:
             raise ValueError(
                 f"rollout_fragment_length={self.rollout_fragment_length} makes a rollout of "

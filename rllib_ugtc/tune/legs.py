@@ -31,12 +31,12 @@ class Leg:
     calibrate: bool
 
     @staticmethod
-    def of(trial: Trial) -> "Leg":
+    def of(trial: Trial) -> Leg:
         candidate, settings = trial.candidate, trial.settings
         calibrate = candidate.arm.file.calibrate and candidate.is_last_stage and settings.parts.lt
         return Leg(trial.folder, settings, candidate.until, calibrate)
 
-    def standing(self, read: Callable[[str], bytes | None]) -> "Standing":
+    def standing(self, read: Callable[[str], bytes | None]) -> Standing:
         """As the run folder's files tell it."""
         try:
             summary = json.loads(read(SUMMARY) or b"")

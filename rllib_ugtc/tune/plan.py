@@ -30,7 +30,7 @@ MAX_EVALUATIONS = 10
 class Trial:
     """One run folder."""
 
-    candidate: "Candidate" = field(repr=False)
+    candidate: Candidate = field(repr=False)
     seed: int
     score: float | None = None  # at the end of its candidate's present stage
     error: str | None = None
@@ -60,7 +60,7 @@ class Trial:
 class Candidate:
     """One choice of the searched settings, on every seed."""
 
-    arm: "Arm" = field(repr=False)
+    arm: Arm = field(repr=False)
     values: dict[str, Any]
     number: int | None = None  # of the draw; a point of a grid has none
     history: list[float | None] = field(default_factory=list)  # its mean at each stage passed

@@ -20,7 +20,7 @@ class Dimension:
     arguments: list[Any]  # the values of a grid or a choice; else low, high and perhaps a step
 
     @staticmethod
-    def parse(typed: Any, *, literal: bool = False) -> "Dimension":
+    def parse(typed: Any, *, literal: bool = False) -> Dimension:
         """From `[a, b]`, which is a grid, or from `{kind: arguments}`.
 
         With `literal`, listed text such as `2M` stays text.

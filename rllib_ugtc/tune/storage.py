@@ -40,7 +40,7 @@ class Storage:
         try:
             with self._files.open_input_stream(self._at(name), compression=None) as file:
                 return file.read()
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return None
 
     def write(self, name: str, content: bytes) -> None:

@@ -98,13 +98,13 @@ class SweepFile(BaseModel):
         return parsed
 
     @staticmethod
-    def read(path: Path) -> "SweepFile":
+    def read(path: Path) -> SweepFile:
         typed = {key: value for key, value in read_mapping(path).items() if value is not None}
         with blaming(path):
             return SweepFile.parse(typed)
 
     @staticmethod
-    def parse(typed: dict[str, Any]) -> "SweepFile":
+    def parse(typed: dict[str, Any]) -> SweepFile:
         for key in typed:
             if key in SweepFile.model_fields:
                 continue

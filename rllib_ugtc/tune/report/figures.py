@@ -152,7 +152,7 @@ def _draw_calibration(charts: Charts) -> None:
             axes.set(xlim=(None, 1), ylim=(0, None))
 
 
-def draw_bands(axes: "Axes", lines: list[tuple[Line, Series]], *, marked: bool = False) -> None:
+def draw_bands(axes: Axes, lines: list[tuple[Line, Series]], *, marked: bool = False) -> None:
     # The seeds set the view: the band of two or three may be many times as tall as the curves.
     for _, (grid, values) in lines:
         for edge in (values.min(axis=0), values.max(axis=0)):
@@ -167,7 +167,7 @@ def draw_bands(axes: "Axes", lines: list[tuple[Line, Series]], *, marked: bool =
 
 
 @contextmanager
-def _picture(charts: Charts, title: str, x_name: str) -> Iterator["Axes"]:
+def _picture(charts: Charts, title: str, x_name: str) -> Iterator[Axes]:
     with figure(4.6, 2.9) as picture:
         import matplotlib  # after `figure`, which keeps its first import out of the home folder
 

@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.settings.resolve import resolve
@@ -14,11 +14,10 @@ from rllib_ugtc.tune.report.trial import Status, Trial
 # Runs that differ only in these are seeds of one thing.
 IGNORED = INCIDENTAL | {"seed", "evaluation_interval"}
 
-_Item = TypeVar("_Item")
-_Key = TypeVar("_Key", bound=Hashable)
 
-
-def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+def grouped[Item, Key: Hashable](
+    items: Iterable[Item], key: Callable[[Item], Key]
+) -> dict[Key, list[Item]]:
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)

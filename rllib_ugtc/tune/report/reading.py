@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 import yaml
@@ -21,7 +21,6 @@ CURVES = ("env_steps", "wall_seconds", "episode_return_mean", "eval_return_mean"
 
 _FAULTS = (OSError, ValueError, RecursionError, yaml.YAMLError, pa.ArrowException)
 _YAML = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where it is built
-_T = TypeVar("_T")
 
 
 def read_trials(folder: Folder) -> tuple[list[Trial], list[str]]:
@@ -70,7 +69,7 @@ def _fill(trial: Trial, folder: Folder) -> None:
     def holds(name: str) -> bool:
         return trial.folder / name in folder.files
 
-    def load(name: str, parse: Callable[[bytes], _T]) -> _T | None:
+    def load[T](name: str, parse: Callable[[bytes], T]) -> T | None:
         try:
             return parse(folder.read(trial.folder / name)) if holds(name) else None
         except _FAULTS as error:
