@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 
 from benchmarks.synthetic import RATES, Exercise
-from rllib_ugtc.core import graphs
+from rllib_ugtc.core.acceleration import graphs
 
 _WIDE = {"fcnet_hiddens": (256, 256), "fcnet_activation": "relu"}
 _ZOO = _WIDE | {"length": 512, "minibatch_size": 128, "num_epochs": 20}

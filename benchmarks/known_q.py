@@ -13,7 +13,7 @@ from scipy.stats import norm
 
 from benchmarks.studies import Row, arguments, print_intervals, run_rows
 from rllib_ugtc import Agent
-from rllib_ugtc.calibration.truth import Truth
+from rllib_ugtc.agent.calibration.truth import Truth
 
 PLACES = np.linspace(-1, 1, 41, dtype=np.float32)
 DRAWS = 64  # of the policy's noise, at its quantiles

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.command import print_header, print_row
-from rllib_ugtc.plotting import figure
+from rllib_ugtc.runs.plotting import figure
 from rllib_ugtc.tune.report import formats, tables
 from rllib_ugtc.tune.report.figures import BY_STEPS, COLOURS, Line, align, draw_bands
 from rllib_ugtc.tune.report.folder import Folder

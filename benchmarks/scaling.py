@@ -18,8 +18,8 @@ import torch
 from benchmarks.command import print_header
 from benchmarks.workloads import WORKLOADS
 from rllib_ugtc import UGTCConfig
-from rllib_ugtc.core.kernels import torch_threads
-from rllib_ugtc.core.rollout import join
+from rllib_ugtc.core.acceleration.kernels import torch_threads
+from rllib_ugtc.core.data.rollout import join
 from rllib_ugtc.rllib import instance
 
 WALKER = WORKLOADS["walker"]
@@ -124,11 +124,11 @@ def replay_one_rollout(runner: Any) -> None:
 
 
 def time_all_reduce(learner: Any) -> float:
-    gradient, team = torch.zeros_like(learner.trainer.flat.gradient), learner.trainer.team
-    team.sum_(gradient)
+    gradient, parallel = torch.zeros_like(learner.trainer.flat.gradient), learner.trainer.parallel
+    parallel.sum_(gradient)
     start = time.perf_counter()
     for _ in range(GRADIENT_STEPS):
-        team.sum_(gradient)
+        parallel.sum_(gradient)
     return (time.perf_counter() - start) / GRADIENT_STEPS
 
 
@@ -137,12 +137,12 @@ def time_transfer(algorithm: Any, count: int = 100) -> float:
     start = time.process_time()
     with torch_threads(1):
         for iteration in range(count):
-            (harvest,) = algorithm._remote.collect(iteration, algorithm.module.get_state())
-            join([harvest.rollout] * 2)
+            (sample,) = algorithm._remote.collect(iteration, algorithm.module.get_state())
+            join([sample.rollout] * 2)
     return (time.process_time() - start) / count
 
 
-def measure_costs(stack: ExitStack, method: str, alone: Times, team: Any) -> Costs:
+def measure_costs(stack: ExitStack, method: str, alone: Times, parallel: Any) -> Costs:
     def without_sampling(**settings: Any) -> Any:
         algorithm = build(stack, method, minibatch_size=WALKER.batch, **settings)
         algorithm.env_runner_group.foreach_env_runner(replay_one_rollout)
@@ -157,7 +157,7 @@ def measure_costs(stack: ExitStack, method: str, alone: Times, team: Any) -> Cos
         learning=alone.learning,
         wide_learning=wide.learning,
         preparation=max(once.learning - epoch, 0),
-        all_reduce=max(r.get() for r in team.learner_group.foreach_learner(time_all_reduce)),
+        all_reduce=max(r.get() for r in parallel.learner_group.foreach_learner(time_all_reduce)),
     )
 
 
@@ -218,8 +218,8 @@ def main() -> None:
             for name, own in rounds.items()
         }
         print_layouts(times)
-        team = algorithms["2 runners, 2 learners"]
-        print_model(measure_costs(stack, arguments.method, times[ONE_CORE], team))
+        parallel = algorithms["2 runners, 2 learners"]
+        print_model(measure_costs(stack, arguments.method, times[ONE_CORE], parallel))
 
 
 if __name__ == "__main__":

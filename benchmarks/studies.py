@@ -14,8 +14,8 @@ import torch
 
 from benchmarks.command import print_header
 from rllib_ugtc import Agent, UGTCConfig
-from rllib_ugtc.calibration.scores import score
-from rllib_ugtc.calibration.truth import Truth, tabulate, true_values
+from rllib_ugtc.agent.calibration.scores import score
+from rllib_ugtc.agent.calibration.truth import Truth, tabulate, true_values
 from rllib_ugtc.envs.source import EnvSource
 
 Figures = dict[str, float]
@@ -92,7 +92,7 @@ def study(row: Row, seed: int) -> Figures:
     if agent.settings.kept_samples:
         means, deviations = agent.beliefs(points)
     else:  # a deep ensemble: the mean and spread of its members
-        network, members = agent.model.judges()
+        network, members = agent.model.value_networks()
         values = agent.model.returns.restore(network(agent.model.inputs(points))[members, 0])
         means, deviations = values.mean(0), values.std(0)
     result = score(means.numpy(), deviations.numpy(), truth)

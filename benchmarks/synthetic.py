@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from rllib_ugtc.core.advantages import Transitions
-from rllib_ugtc.core.model import Model
-from rllib_ugtc.core.off_policy import OffPolicy
-from rllib_ugtc.core.policy_gradient import PolicyGradient
-from rllib_ugtc.core.q_model import QModel
-from rllib_ugtc.core.rollout import Rollout
+from rllib_ugtc.core.advantages.estimators import Transitions
+from rllib_ugtc.core.algorithms.off_policy import OffPolicy
+from rllib_ugtc.core.algorithms.policy_gradient import PolicyGradient
+from rllib_ugtc.core.data.rollout import Rollout
+from rllib_ugtc.core.models.actor_critic import Model
+from rllib_ugtc.core.models.q_model import QModel
 from rllib_ugtc.core.specs import (
     ChainSpec,
     GateSpec,

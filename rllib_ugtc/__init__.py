@@ -5,8 +5,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rllib_ugtc.agent import Agent, load_agent
-    from rllib_ugtc.core.plugin import UGTCModule
+    from rllib_ugtc.agent.agent import Agent, load_agent
+    from rllib_ugtc.core.advantages.plugin import UGTCModule
     from rllib_ugtc.errors import InputError
     from rllib_ugtc.rllib.algorithm import UGTC
     from rllib_ugtc.rllib.config import UGTCConfig
@@ -15,9 +15,9 @@ __all__ = ["UGTC", "Agent", "InputError", "UGTCConfig", "UGTCModule", "load_agen
 
 # Each name is imported on first use, so that only those who train pay for importing Ray.
 _HOMES = {
-    "Agent": "agent",
-    "load_agent": "agent",
-    "UGTCModule": "core.plugin",
+    "Agent": "agent.agent",
+    "load_agent": "agent.agent",
+    "UGTCModule": "core.advantages.plugin",
     "InputError": "errors",
     "UGTC": "rllib.algorithm",
     "UGTCConfig": "rllib.config",

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from stable_baselines3.common.buffers import RolloutBuffer
 from torch.testing import assert_close
 
-from rllib_ugtc.core.advantages import Transitions, gae, uncertainty_gate
-from rllib_ugtc.core.critics import GatedCritics
+from rllib_ugtc.core.advantages.critics import GatedCritics
+from rllib_ugtc.core.advantages.estimators import Transitions, gae, uncertainty_gate
 from rllib_ugtc.core.specs import GateSpec
 
 

@@ -14,7 +14,7 @@ import pytest
 from gymnasium.vector import AutoresetMode
 from helpers import python, trained, weights
 
-from rllib_ugtc.envs.bullet import BULLET_TASKS, make_bullet
+from rllib_ugtc.envs.bullet.tasks import BULLET_TASKS, make_bullet
 from rllib_ugtc.errors import EnvError
 
 TASKS = sorted(BULLET_TASKS)
@@ -198,7 +198,7 @@ def run_python(code):
 def test_the_batches_print_nothing_and_import_little():
     code = """
 import sys
-from rllib_ugtc.envs.bullet import BULLET_TASKS, make_bullet
+from rllib_ugtc.envs.bullet.tasks import BULLET_TASKS, make_bullet
 from rllib_ugtc.errors import EnvError
 assert "pybullet" not in sys.modules
 print("before")
@@ -263,7 +263,7 @@ def test_a_helper_outlives_sigterm_and_a_broken_off_step_and_is_replaced_after_i
 
 def test_a_helper_ends_when_its_run_is_killed():
     code = (
-        "import os; from rllib_ugtc.envs.bullet_split import SplitBatch;"
+        "import os; from rllib_ugtc.envs.bullet.split import SplitBatch;"
         f"batch = SplitBatch('{HOPPER}', 2, 2); batch.reset(seed=[0, 1]);"
         "print(batch.helpers[0].process.pid, flush=True); os._exit(0)"
     )

@@ -14,9 +14,9 @@ from test_off_policy import Linear, learning
 from toy_envs import Constant, GlobalDice
 
 from rllib_ugtc import InputError, load_agent
-from rllib_ugtc.calibration.scores import score
-from rllib_ugtc.calibration.truth import Truth, sampled_values, tabulate, true_values
-from rllib_ugtc.envs.mdp import mdp_of
+from rllib_ugtc.agent.calibration.scores import score
+from rllib_ugtc.agent.calibration.truth import Truth, sampled_values, tabulate, true_values
+from rllib_ugtc.envs.tabular.mdp import mdp_of
 
 
 def train(run, method, env, steps, **settings):

@@ -129,31 +129,31 @@ def test_learners_outlive_a_lost_node_while_there_is_room(cluster, driver, tmp_p
     config = UGTCConfig("ugtc-ppo").environment("CartPole-v1").update_from_dict(TINY)
     alone = config.copy().build_algo()
     config.learners(num_learners=2, custom_resources_per_learner={"spot": 1})
-    team = config.update_from_dict({"run_dir": tmp_path / "run"}).build_algo()
+    parallel = config.update_from_dict({"run_dir": tmp_path / "run"}).build_algo()
 
     def lose_a_node():
-        where = team.learner_group.foreach_learner(
+        where = parallel.learner_group.foreach_learner(
             lambda _: ray.get_runtime_context().get_node_id()
         )
         _, second = {result.get() for result in where}
         cluster.remove_node(nodes[second], allow_graceful=False)
 
     try:
-        team.train()
+        parallel.train()
         lose_a_node()
-        team.train()
+        parallel.train()
         assert "restarting the learners" in caplog.text
         alone.train(), alone.train()
-        weights = team.get_module().get_state()
+        weights = parallel.get_module().get_state()
         for name, expected in alone.get_module().get_state().items():
             np.testing.assert_allclose(weights[name], expected, 1e-3, 1e-4, err_msg=name)
 
-        team.recorder.save(team.progress)
+        parallel.recorder.save(parallel.progress)
         lose_a_node()
         with pytest.raises(RuntimeError, match="a node was lost: one run needs 2 spot"):
-            team.train()
+            parallel.train()
     finally:
-        team.stop(), alone.stop()
+        parallel.stop(), alone.stop()
     observation = np.full(4, 0.1, np.float32)
     saved = load_agent(tmp_path / "run").value(observation)
-    assert saved == pytest.approx(team.get_module().agent.value(observation))
+    assert saved == pytest.approx(parallel.get_module().agent.value(observation))

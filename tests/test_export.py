@@ -12,7 +12,7 @@ from test_spaces import ACTIONS, OBSERVATIONS, samples
 from toy_envs import AnySpaces
 
 from rllib_ugtc import errors, load_agent
-from rllib_ugtc.export import export
+from rllib_ugtc.agent.export import export
 
 assert_close = partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)
 

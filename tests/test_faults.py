@@ -21,7 +21,7 @@ from toy_envs import Constant, Follow
 
 import rllib_ugtc
 from rllib_ugtc import UGTCConfig
-from rllib_ugtc.core.optimizers import Optimizer
+from rllib_ugtc.core.algorithms.optimizers import Optimizer
 from rllib_ugtc.errors import EnvError
 from rllib_ugtc.runs import checkpoint, folder, logs
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from benchmarks.synthetic import RATES, Exercise
-from rllib_ugtc.core.chain import Chain
-from rllib_ugtc.core.plugin import UGTCModule
-from rllib_ugtc.core.rollout import map_columns
+from rllib_ugtc.core.advantages.plugin import UGTCModule
+from rllib_ugtc.core.data.rollout import map_columns
+from rllib_ugtc.core.sgmcmc.chain import Chain
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -8,10 +8,10 @@ from helpers import same, weights_after
 from torch import distributions
 from torch.testing import assert_close
 
-from rllib_ugtc.core import kernels
-from rllib_ugtc.core.distributions import Categorical, Gaussian, StateDependentGaussian
-from rllib_ugtc.core.kernels import Rounding
-from rllib_ugtc.core.networks import StackedMLP, flatten
+from rllib_ugtc.core.acceleration import kernels
+from rllib_ugtc.core.acceleration.kernels import Rounding
+from rllib_ugtc.core.distributions.gaussian import Categorical, Gaussian, StateDependentGaussian
+from rllib_ugtc.core.networks.mlp import StackedMLP, flatten
 from rllib_ugtc.core.specs import Activation
 
 WIDTH = 6

@@ -8,10 +8,10 @@ import torch
 from scipy.special import logsumexp
 from scipy.stats import gmean, norm
 
-from rllib_ugtc.core import importance
-from rllib_ugtc.core.chain import Chain
-from rllib_ugtc.core.networks import StackedMLP, flatten
-from rllib_ugtc.core.team import ALONE
+from rllib_ugtc.core.acceleration.data_parallel import ALONE
+from rllib_ugtc.core.networks.mlp import StackedMLP, flatten
+from rllib_ugtc.core.sgmcmc import importance
+from rllib_ugtc.core.sgmcmc.chain import Chain
 from rllib_ugtc.settings.resolve import resolve
 
 ESTIMATORS = ["monte_carlo", "kernel"]

@@ -20,8 +20,8 @@ from ray.tune import register_env
 from rllib_ugtc import UGTCConfig
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.rllib import instance
-from rllib_ugtc.rllib.lease import Lease
-from rllib_ugtc.rllib.supply import check_supply
+from rllib_ugtc.rllib.cluster.resources import check_supply
+from rllib_ugtc.rllib.cluster.session import RaySession
 
 ENV = """
 import os, pathlib
@@ -162,7 +162,7 @@ def test_the_users_instance_and_signal_handler_are_left_alone():
     try:
         instance.start_private(num_cpus=2, num_gpus=0)
         assert signal.getsignal(signal.SIGTERM) is handler
-        Lease({"CPU": 1}, [{"CPU": 1}]).close()
+        RaySession({"CPU": 1}, [{"CPU": 1}]).close()
         with pytest.raises(InputError, match="needs 1 GPU, and Ray has 0; lower"):
             tiny(num_learners=1, num_gpus_per_learner=1).build_algo()
         with pytest.raises(InputError, match="needs 3 CPU, and Ray has 2; lower"):

@@ -11,9 +11,9 @@ from scipy.stats import norm
 from toy_envs import Constant, Follow
 
 from rllib_ugtc import InputError, load_agent
-from rllib_ugtc.calibration.truth import tabulate
-from rllib_ugtc.core.intervals import measure_errors, measure_q_errors
-from rllib_ugtc.core.pool import WINDOW, Pool
+from rllib_ugtc.agent.calibration.truth import tabulate
+from rllib_ugtc.core.intervals.beliefs import measure_errors, measure_q_errors
+from rllib_ugtc.core.intervals.pool import WINDOW, Pool
 
 CHAIN = {"critic_lr": 5e-3, "inner_steps": 2, "pseudo_population": 10_000, "num_epochs": 1}
 FIXED = CHAIN | {"lr": 0.0, "gamma": 0.8, "num_envs_per_env_runner": 32, "minibatch_size": None}

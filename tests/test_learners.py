@@ -10,7 +10,7 @@ import torch
 from ray import tune
 
 from rllib_ugtc import UGTCConfig
-from rllib_ugtc.core.rollout import Rollout
+from rllib_ugtc.core.data.rollout import Rollout
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.rllib import instance
 
@@ -98,7 +98,7 @@ def test_two_learners_stay_identical_and_update_as_one(build, monkeypatch, metho
     first, second = on_each_learner(two, lambda own: own.get_state(["rl_module", "optimizer"]))
     np.testing.assert_equal(first, second)
     np.testing.assert_equal(first["rl_module"]["default_policy"], two.get_module().get_state())
-    assert on_each_learner(two, lambda own: own.trainer.team.rank) == [0, 1]
+    assert on_each_learner(two, lambda own: own.trainer.parallel.rank) == [0, 1]
 
 
 def test_one_remote_learner_has_no_process_group_and_matches_a_local_one(build):

@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
-from rllib_ugtc.core import ledger as books
-from rllib_ugtc.core.advantages import Transitions
-from rllib_ugtc.core.ledger import Bookkeeper, Ledger, nearest
-from rllib_ugtc.core.pool import WINDOW
-from rllib_ugtc.core.rollout import Rollout
+from rllib_ugtc.core.advantages.estimators import Transitions
+from rllib_ugtc.core.data.rollout import Rollout
+from rllib_ugtc.core.intervals import return_table as books
+from rllib_ugtc.core.intervals.pool import WINDOW
+from rllib_ugtc.core.intervals.return_table import Bookkeeper, ReturnTable, nearest
 
 STATES, ENVS, LENGTH = 5, 3, 24
 
@@ -23,7 +23,7 @@ STATES, ENVS, LENGTH = 5, 3, 24
 def critic(value, gamma):
     """As much of a model as the bookkeeper reads. Observations are single numbers."""
     spec = SimpleNamespace(gamma=gamma)
-    return SimpleNamespace(spec=spec, point_inputs=lambda p: p.T, value=lambda p: value(p[..., 0]))
+    return SimpleNamespace(spec=spec, critic_inputs=lambda p: p.T, value=lambda p: value(p[..., 0]))
 
 
 def experience(seed, ending, length=LENGTH):
@@ -78,7 +78,7 @@ def by_state(ledger, table):
 
 
 def keeper_of(envs=ENVS):
-    return Bookkeeper(Ledger(1), envs, 1)
+    return Bookkeeper(ReturnTable(1), envs, 1)
 
 
 @settings(max_examples=40)

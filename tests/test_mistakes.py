@@ -8,7 +8,7 @@ from helpers import sets, small_config, trained, ugtc
 from toy_envs import Constant
 
 from rllib_ugtc import InputError
-from rllib_ugtc.core import kernels
+from rllib_ugtc.core.acceleration import kernels
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.settings.resolve import resolve
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from rllib_ugtc.core.normalizer import Normalizer
+from rllib_ugtc.core.networks.normalizer import Normalizer
 
 
 @given(

@@ -13,7 +13,7 @@ WATCHED_RUN = """
 import json, sys
 import psutil, ray
 from rllib_ugtc import cli
-from rllib_ugtc.collector import Collector
+from rllib_ugtc.sampling.collector import Collector
 
 report = {"attempts": [], "sockets": [], "children": [], "rollouts": 0}
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from rllib_ugtc.core.networks import Flat
-from rllib_ugtc.core.optimizers import Optimizer
+from rllib_ugtc.core.algorithms.optimizers import Optimizer
+from rllib_ugtc.core.networks.mlp import Flat
 
 REFERENCES = {
     "adam": partial(torch.optim.Adam, eps=1e-5),

@@ -15,7 +15,8 @@ from gymnasium.envs.classic_control import CartPoleEnv
 
 from rllib_ugtc import UGTCConfig
 from rllib_ugtc.errors import EnvError
-from rllib_ugtc.rllib import instance, learners, sampling
+from rllib_ugtc.rllib import instance, sampling
+from rllib_ugtc.rllib import learner_group as learners
 
 
 class Faulty(CartPoleEnv):
@@ -72,7 +73,7 @@ def runners(build):
 
 
 @pytest.fixture(scope="module")
-def team(build):
+def parallel(build):
     return build(num_learners=2)
 
 
@@ -160,29 +161,29 @@ def die_in_the_third_step(learner):
     optimizer.step = step_or_die
 
 
-def test_a_learner_killed_in_an_update_costs_no_work(team, caplog):
-    team.train()
-    start, ends = team.get_state(), []
+def test_a_learner_killed_in_an_update_costs_no_work(parallel, caplog):
+    parallel.train()
+    start, ends = parallel.get_state(), []
     for killed in (False, True):
-        team.set_state(start)
-        pids = learner_pids(team)
-        team.train()
+        parallel.set_state(start)
+        pids = learner_pids(parallel)
+        parallel.train()
         if killed:
-            team.learner_group.foreach_learner(die_in_the_third_step, remote_actor_ids=[1])
-        team.train(), team.train()
-        assert set(learner_pids(team)).isdisjoint(pids) == killed
-        ends.append(team.snapshot().arrays)
+            parallel.learner_group.foreach_learner(die_in_the_third_step, remote_actor_ids=[1])
+        parallel.train(), parallel.train()
+        assert set(learner_pids(parallel)).isdisjoint(pids) == killed
+        ends.append(parallel.snapshot().arrays)
     np.testing.assert_equal(*ends)
     assert caplog.messages == ["a learner died; restarting the learners"]
 
 
-def test_a_learner_that_keeps_dying_is_an_error_and_leaves_the_state_whole(team, monkeypatch):
+def test_a_learner_that_keeps_dying_is_an_error_and_leaves_the_state_whole(parallel, monkeypatch):
     monkeypatch.setattr(learners, "ATTEMPTS", 1)
-    before = team.snapshot().arrays
-    os.kill(learner_pids(team)[0], signal.SIGKILL)
+    before = parallel.snapshot().arrays
+    os.kill(learner_pids(parallel)[0], signal.SIGKILL)
     with pytest.raises(RuntimeError, match="a learner died"):
-        team.train()
-    np.testing.assert_equal(team.snapshot().arrays, before)
+        parallel.train()
+    np.testing.assert_equal(parallel.snapshot().arrays, before)
 
 
 def test_a_rebuilt_learner_has_the_replay_of_the_last_checkpoint():

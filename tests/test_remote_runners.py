@@ -11,8 +11,8 @@ import torch
 from helpers import trained, weights, weights_after
 from toy_envs import Elsewhere
 
-from rllib_ugtc.core.model import Model
-from rllib_ugtc.core.policy_gradient import PolicyGradient
+from rllib_ugtc.core.algorithms.policy_gradient import PolicyGradient
+from rllib_ugtc.core.models.actor_critic import Model
 from rllib_ugtc.rllib import instance
 
 
@@ -72,20 +72,20 @@ def test_an_env_registered_only_here_runs_on_the_workers_with_seeds_of_their_own
 
 def test_advantages_are_computed_in_the_runners_processes(lessons):
     # The learner redoes only the first rollout's, which were made before returns had a scale.
-    assert [lesson.calls for lesson in lessons] == [1, 1, 1, 1]
-    for lesson in lessons[1:]:
+    assert [result.calls for result in lessons] == [1, 1, 1, 1]
+    for result in lessons[1:]:
         torch.testing.assert_close(
-            vars(lesson.rollout.estimate), vars(lesson.own), atol=1e-3, rtol=0
+            vars(result.rollout.estimate), vars(result.own), atol=1e-3, rtol=0
         )
 
 
 def test_runners_act_with_the_learners_weights_even_after_an_older_checkpoint(lessons):
-    for lesson in lessons:
-        torch.testing.assert_close(lesson.rollout.log_probs, lesson.log_probs)
+    for result in lessons:
+        torch.testing.assert_close(result.rollout.log_probs, result.log_probs)
 
 
 def test_one_normaliser_counts_each_runners_observations_once(lessons):
-    seen = torch.cat([lesson.rollout.observations[:-1] for lesson in lessons[:3]]).numpy()
+    seen = torch.cat([result.rollout.observations[:-1] for result in lessons[:3]]).numpy()
     assert lessons[2].moments == pytest.approx((seen.mean(), seen.std()), abs=1e-6)
 
 

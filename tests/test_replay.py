@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from test_off_policy import learning, trainer_of
 from toy_envs import AnySpaces, unit_box
 
-from rllib_ugtc.core.advantages import Transitions
-from rllib_ugtc.core.replay import Replay
-from rllib_ugtc.core.rollout import Rollout
+from rllib_ugtc.core.advantages.estimators import Transitions
+from rllib_ugtc.core.data.replay import Replay
+from rllib_ugtc.core.data.rollout import Rollout
 
 CPU = torch.device("cpu")
 

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from toy_envs import Broken, Clock, Constant, Follow, GlobalDice, Growing
 
 from rllib_ugtc.core import seeding
-from rllib_ugtc.core.rollout import join, map_columns
+from rllib_ugtc.core.data.rollout import join, map_columns
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.envs.stepper import Stepper
 from rllib_ugtc.errors import EnvError

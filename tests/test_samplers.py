@@ -10,10 +10,10 @@ import pytest
 import scipy.linalg
 import torch
 
-from rllib_ugtc.core.chain import Chain
-from rllib_ugtc.core.networks import Flat, StackedMLP, flatten
-from rllib_ugtc.core.samplers import Sampler
-from rllib_ugtc.core.team import ALONE
+from rllib_ugtc.core.acceleration.data_parallel import ALONE
+from rllib_ugtc.core.networks.mlp import Flat, StackedMLP, flatten
+from rllib_ugtc.core.sgmcmc.chain import Chain
+from rllib_ugtc.core.sgmcmc.samplers import Sampler
 from rllib_ugtc.settings.resolve import resolve
 
 with warnings.catch_warnings(action="ignore"):

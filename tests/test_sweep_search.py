@@ -11,10 +11,10 @@ from rllib_ugtc.runs import checkpoint
 from rllib_ugtc.runs.logs import read_table
 from rllib_ugtc.settings.reading import parse_yaml, read_mapping, to_yaml
 from rllib_ugtc.tune import display
-from rllib_ugtc.tune.legs import Standing, Training
 from rllib_ugtc.tune.manifest import Manifest
 from rllib_ugtc.tune.plan import plan
 from rllib_ugtc.tune.planner import Planner
+from rllib_ugtc.tune.stages import Standing, Training
 from rllib_ugtc.tune.storage import Storage
 from rllib_ugtc.tune.sweep_file import SweepFile
 

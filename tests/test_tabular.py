@@ -7,7 +7,7 @@ from gymnasium.utils.env_checker import check_env
 from gymnasium.vector import AutoresetMode
 from helpers import ugtc
 
-from rllib_ugtc.envs.mdp import grid, mdp_of, random_mdp
+from rllib_ugtc.envs.tabular.mdp import grid, mdp_of, random_mdp
 
 NAMES = ["IndoorEscape-v0", "SlipperyGrid-v0", "SparseGrid-v0", "RandomMDP-v0"]
 NORTH, EAST, SOUTH, WEST = range(4)

@@ -9,9 +9,9 @@ import pytest
 import torch
 from helpers import python, same, trained, weights_after
 
-from rllib_ugtc.core import graphs, tape
-from rllib_ugtc.core.graphs import Graphed
-from rllib_ugtc.core.networks import StackedMLP
+from rllib_ugtc.core.acceleration import graphs, tape
+from rllib_ugtc.core.acceleration.graphs import Graphed
+from rllib_ugtc.core.networks.mlp import StackedMLP
 
 WIDE = {"fcnet_hiddens": [200, 128], "minibatch_size": 128, "rollout_fragment_length": 33}
 REPLAY = {"num_steps_sampled_before_learning_starts": 100, "updates_per_step": 0.25}
@@ -121,7 +121,7 @@ def test_a_huge_input_is_not_kept():
 
 def test_recording_does_not_import_the_compiler():
     python(
-        "import sys, torch; from rllib_ugtc.core.tape import Tape;"
+        "import sys, torch; from rllib_ugtc.core.acceleration.tape import Tape;"
         "Tape(torch.exp, [torch.ones(2)]); assert 'torch._dynamo' not in sys.modules"
     )
 

@@ -93,18 +93,18 @@ def race(monkeypatch, method, actions, settings, options, prepare=lambda buffer,
     env_config = {"observations": unit_box(3), "actions": ACTIONS[actions]}
     settings = SHARED | settings | {"env_config": env_config, "use_sde": actions == "gSDE"}
     with trained(0, method, AnySpaces, **settings) as ours:
-        model, harvests = ours.get_module().model, []
+        model, samples = ours.get_module().model, []
         peer = twin({"ppo": PPO, "a2c": A2C}[method], actions, model, **options)
         collect = ours.env_runner.collect
 
         def recorded(*arguments):
-            harvests.append(collect(*arguments))
-            return harvests[-1]
+            samples.append(collect(*arguments))
+            return samples[-1]
 
         monkeypatch.setattr(ours.env_runner, "collect", recorded)
         for iteration in range(2):
             figures = ours.train()["learners"]["default_policy"]
-            prepare(refill(peer, harvests[-1].rollout), iteration)
+            prepare(refill(peer, samples[-1].rollout), iteration)
             peer.train()
         return max((a - b).abs().max().item() for a, b in pairs(model, peer.policy)), figures, peer
 

@@ -89,8 +89,8 @@ def export(
     """Write a run's policy as an ONNX file, from raw observations to the env's actions."""
     if file.suffix.lower() != ".onnx":
         raise InputError(f"the file to write, {file}, must end in .onnx")
-    from rllib_ugtc.agent import load_agent
-    from rllib_ugtc.export import export
+    from rllib_ugtc.agent.agent import load_agent
+    from rllib_ugtc.agent.export import export
 
     inputs, outputs = export(load_agent(run, best=best), file, critics=critics)
     print(f"Wrote {file}\nInputs   {', '.join(inputs)}\nOutputs  {', '.join(outputs)}")

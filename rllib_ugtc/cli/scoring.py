@@ -5,11 +5,11 @@ import sys
 from contextlib import closing, redirect_stdout
 from pathlib import Path
 
-from rllib_ugtc.agent import load_agent
-from rllib_ugtc.core.kernels import torch_threads
-from rllib_ugtc.evaluation import Evaluator
+from rllib_ugtc.agent.agent import load_agent
+from rllib_ugtc.agent.video import film
+from rllib_ugtc.core.acceleration.kernels import torch_threads
 from rllib_ugtc.runs.trust import saved_env
-from rllib_ugtc.video import film
+from rllib_ugtc.sampling.evaluation import Evaluator
 
 
 def evaluate(
@@ -36,7 +36,7 @@ def evaluate(
 
 
 def calibrate(run: Path, *, as_json: bool) -> None:
-    from rllib_ugtc import calibration
+    from rllib_ugtc.agent import calibration
 
     with redirect_stdout(sys.stderr), torch_threads(1):
         result = calibration.calibrate(run)

@@ -7,10 +7,10 @@ from pathlib import Path
 from rllib_ugtc.cli.training import interruption
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.tune import display
-from rllib_ugtc.tune.legs import ERROR
 from rllib_ugtc.tune.manifest import Manifest
 from rllib_ugtc.tune.plan import plan
 from rllib_ugtc.tune.planner import Planner
+from rllib_ugtc.tune.stages import ERROR
 from rllib_ugtc.tune.storage import Storage
 from rllib_ugtc.tune.sweep_file import SweepFile, blaming
 

@@ -18,8 +18,8 @@ for _name, _kind, _arguments in (
 ):
     gym.register(
         _name,
-        entry_point=f"{__name__}.tabular:{_kind}_env",
-        vector_entry_point=f"{__name__}.tabular:{_kind}_batch",
+        entry_point=f"{__name__}.tabular.env:{_kind}_env",
+        vector_entry_point=f"{__name__}.tabular.env:{_kind}_batch",
         max_episode_steps=200,
         kwargs=_arguments,
     )

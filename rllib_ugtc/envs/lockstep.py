@@ -60,7 +60,7 @@ class Acrobots(Lockstep):
     def _advance(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         state, dt = self.state, self.task.dt
         state[4] = np.take(self.task.AVAIL_TORQUE, actions)
-        probe, total = state.copy(), 0
+        probe, total = state.copy(), np.zeros_like(state[:4])
         for weight, reach in ((1, dt / 2), (2, dt / 2), (2, dt), (1, 0)):  # Runge-Kutta
             slope = np.array(self.task._dsdt(probe)[:4])
             total, probe[:4] = total + weight * slope, state[:4] + reach * slope

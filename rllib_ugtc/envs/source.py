@@ -13,8 +13,8 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator, parse_env_id
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rllib_ugtc.envs.batches import CartPoles, EnvList
-from rllib_ugtc.envs.bullet import BULLET_TASKS, make_bullet
-from rllib_ugtc.envs.bullet_split import SplitBatch
+from rllib_ugtc.envs.bullet.split import SplitBatch
+from rllib_ugtc.envs.bullet.tasks import BULLET_TASKS, make_bullet
 from rllib_ugtc.envs.lockstep import LOCKSTEP
 from rllib_ugtc.envs.quiet import quiet
 from rllib_ugtc.errors import InputError, unknown

@@ -15,23 +15,23 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.utils import deep_update
 from ray.tune import PlacementGroupFactory
 
-from rllib_ugtc.agent import Agent
-from rllib_ugtc.core.diagnostics import Diagnostics
-from rllib_ugtc.core.kernels import torch_threads
-from rllib_ugtc.core.rollout import join
+from rllib_ugtc.agent.agent import Agent
+from rllib_ugtc.core.acceleration.kernels import torch_threads
+from rllib_ugtc.core.algorithms.diagnostics import Diagnostics
+from rllib_ugtc.core.data.rollout import join
 from rllib_ugtc.errors import InputError
-from rllib_ugtc.evaluation import Score
 from rllib_ugtc.rllib import checkpoints, instance, results
+from rllib_ugtc.rllib.cluster.resources import check_supply
 from rllib_ugtc.rllib.config import UGTCConfig
 from rllib_ugtc.rllib.hooks import Hooks
 from rllib_ugtc.rllib.module import UGTCRLModule
-from rllib_ugtc.rllib.supply import check_supply
 from rllib_ugtc.rllib.workers import Workers
 from rllib_ugtc.runs import checkpoint
 from rllib_ugtc.runs.checkpoint import Arrays, Checkpoint
 from rllib_ugtc.runs.folder import RunFolder
 from rllib_ugtc.runs.progress import Progress
 from rllib_ugtc.runs.recorder import Recorder
+from rllib_ugtc.sampling.evaluation import Score
 
 AUTO_EVALUATIONS = 10
 _LOSSES = ("policy_loss", "vf_loss", "qf_loss")
@@ -127,10 +127,10 @@ class UGTC(checkpoints.Checkpointing, Algorithm):
     def training_step(self) -> tuple[Diagnostics, dict[str, float]]:
         """Sample one rollout on every runner, then learn from them all."""
         progress, start = self.progress, time.perf_counter()
-        harvests = self._workers.collect(progress.iteration)
+        samples = self._workers.collect(progress.iteration)
         sampled = time.perf_counter()
 
-        rollout = join([harvest.rollout for harvest in harvests])
+        rollout = join([sample.rollout for sample in samples])
         self._whole = bool(self.settings.num_learners)  # their group holds the last whole state
         try:
             diagnostics = self._workers.learn(rollout, progress)
@@ -145,10 +145,10 @@ class UGTC(checkpoints.Checkpointing, Algorithm):
                     "iteration was saved; lower lr, or set normalize_returns"
                 )
 
-        for harvest in harvests:
-            progress.add_episodes(harvest.episodes.returns, harvest.episodes.lengths)
+        for sample in samples:
+            progress.add_episodes(sample.episodes.returns, sample.episodes.lengths)
         if self._extended:
-            self.metrics.aggregate([harvest.metrics for harvest in harvests], key="env_runners")
+            self.metrics.aggregate([sample.metrics for sample in samples], key="env_runners")
         progress.iteration += 1
         progress.env_steps += len(rollout)
         self._whole, end = True, time.perf_counter()

@@ -18,14 +18,7 @@ from rllib_ugtc.runs import checkpoint
 from rllib_ugtc.runs.checkpoint import Checkpoint
 from rllib_ugtc.runs.files import replacing
 from rllib_ugtc.runs.trust import check_brings_no_code
-from rllib_ugtc.settings.schema import Settings
-
-_STRUCTURAL = (
-    "method", "fcnet_hiddens", "fcnet_activation", "use_sde", "normalize_observations",
-    "normalize_returns", "value_intervals", "pool_size", "importance_weight", "ensemble_size",
-    "ugtc_hiddens", "num_q_networks",
-)  # fmt: skip
-_SAME_EPISODES = ("env", "env_config", "seed", "num_envs_per_env_runner")
+from rllib_ugtc.settings.schema import Role, Settings, with_role
 
 type Location = str | os.PathLike[str] | TuneCheckpoint
 
@@ -109,7 +102,7 @@ def check_fit(saved: Checkpoint, settings: Settings, model: checkpoint.Arrays) -
     def form(settings: Settings, model: checkpoint.Arrays) -> dict[str, Any]:
         shapes = {name: array.shape for name, array in model.items()}
         envs = {"the replay's number of envs": settings.total_envs} if settings.replay else {}
-        return {name: getattr(settings, name) for name in _STRUCTURAL} | envs | shapes
+        return {name: getattr(settings, name) for name in with_role(Role.STRUCTURE)} | envs | shapes
 
     there, here = form(saved.settings, saved.arrays["model"]), form(settings, model)
     for name in there | here:
@@ -142,7 +135,7 @@ def changed_settings(before: Settings, now: Settings) -> dict[str, tuple[Any, An
 def usable_groups(saved: Checkpoint, settings: Settings) -> dict[str, checkpoint.Arrays]:
     """The saved episodes go on only in the same envs."""
     other = saved.settings.total_envs != settings.total_envs or any(
-        name in _SAME_EPISODES for name in changed_settings(saved.settings, settings)
+        name in with_role(Role.EPISODES) for name in changed_settings(saved.settings, settings)
     )
     return {name: group for name, group in saved.arrays.items() if not (other and name == "envs")}
 

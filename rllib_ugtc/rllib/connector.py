@@ -4,8 +4,8 @@ from typing import Any
 
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 
-from rllib_ugtc.core.model import Model
-from rllib_ugtc.core.rollout import Rollout
+from rllib_ugtc.core.data.rollout import Rollout
+from rllib_ugtc.core.models.actor_critic import Model
 from rllib_ugtc.rllib.module import UGTCRLModule
 
 

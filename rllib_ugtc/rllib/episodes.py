@@ -15,15 +15,15 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 from ray.util.debug import log_once
 
-from rllib_ugtc.core.policy import Policy
+from rllib_ugtc.core.models.policy import Policy
 from rllib_ugtc.envs.batches import step_each
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.envs.spaces import ActionCodec, describe
 from rllib_ugtc.envs.state import put_state, state_of
 from rllib_ugtc.envs.stepper import Stepper
-from rllib_ugtc.evaluation import Evaluator, Score
 from rllib_ugtc.rllib.hooks import Hooks
 from rllib_ugtc.rllib.pipelines import Pipelines, changing_only_rewards
+from rllib_ugtc.sampling.evaluation import Evaluator, Score
 
 MAX_KEPT_STEPS = 10_000  # of an unfinished episode, for `prev_episode_chunks`
 

@@ -28,7 +28,7 @@ from ray.rllib.env import env_runner_group
 from ray.tune.registry import _global_registry
 
 from rllib_ugtc.errors import InputError
-from rllib_ugtc.rllib.supply import Bundles, check_supply
+from rllib_ugtc.rllib.cluster.resources import Bundles, check_supply
 
 # A private instance declares up to this many CPUs for each real one, so that actors take turns
 # where they would otherwise wait for ever.

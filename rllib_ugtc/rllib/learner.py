@@ -10,15 +10,15 @@ import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 
-from rllib_ugtc.agent import load_arrays, to_arrays
-from rllib_ugtc.core.diagnostics import Diagnostics
-from rllib_ugtc.core.kernels import torch_threads
-from rllib_ugtc.core.off_policy import OffPolicy
-from rllib_ugtc.core.policy_gradient import PolicyGradient
-from rllib_ugtc.core.q_model import QModel
-from rllib_ugtc.core.replay import row_width
+from rllib_ugtc.agent.agent import load_arrays, to_arrays
+from rllib_ugtc.core.acceleration.data_parallel import ALONE, DataParallel
+from rllib_ugtc.core.acceleration.kernels import torch_threads
+from rllib_ugtc.core.algorithms.diagnostics import Diagnostics
+from rllib_ugtc.core.algorithms.off_policy import OffPolicy
+from rllib_ugtc.core.algorithms.policy_gradient import PolicyGradient
+from rllib_ugtc.core.data.replay import row_width
+from rllib_ugtc.core.models.q_model import QModel
 from rllib_ugtc.core.specs import UpdateSpec, pick
-from rllib_ugtc.core.team import ALONE, Team
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.runs.checkpoint import Arrays
 from rllib_ugtc.settings.schema import Settings
@@ -34,7 +34,7 @@ def check_gpu(settings: Settings) -> None:
 
 
 @dataclass
-class Lesson:
+class UpdateResult:
     diagnostics: Diagnostics
     weights: Arrays | None
 
@@ -42,14 +42,16 @@ class Lesson:
 class UGTCLearner(TorchLearner):
     def configure_optimizers(self) -> None:
         self.settings: Settings = self.config.settings
-        team = ALONE
+        parallel = ALONE
         if self.settings.num_learners > 1:
-            team = Team(torch.distributed.get_rank(), torch.distributed.get_world_size())
+            parallel = DataParallel(
+                torch.distributed.get_rank(), torch.distributed.get_world_size()
+            )
         model = self.module[DEFAULT_MODULE_ID].model
         spec = pick(UpdateSpec, self.settings)
         if spec.replay:
             check_replay_fits(self.settings, model, self._device)
-        self.trainer = (OffPolicy if spec.replay else PolicyGradient)(model, spec, team)
+        self.trainer = (OffPolicy if spec.replay else PolicyGradient)(model, spec, parallel)
 
     def update(
         self,
@@ -59,13 +61,13 @@ class UGTCLearner(TorchLearner):
         iteration: int,
         return_state: bool = False,
         **_: Any,
-    ) -> Lesson:
+    ) -> UpdateResult:
         rates = self.settings.rates(timesteps["num_env_steps_sampled_lifetime"])
         with torch_threads(self.settings.num_threads):
             diagnostics = self.trainer.update(training_data.batch, rates, iteration)
         diagnostics.scalars["lr"] = rates.lr
         weights = self.module[DEFAULT_MODULE_ID].get_state() if return_state else None
-        return Lesson(diagnostics, weights)
+        return UpdateResult(diagnostics, weights)
 
     def get_replay(self) -> Arrays:
         """Apart from the rest of the state, as it is large. On a CPU this is no copy."""

@@ -13,7 +13,7 @@ from ray.rllib.core import Columns
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
-from rllib_ugtc.agent import Agent, load_arrays, to_arrays
+from rllib_ugtc.agent.agent import Agent, load_arrays, to_arrays
 from rllib_ugtc.settings.schema import Settings
 
 

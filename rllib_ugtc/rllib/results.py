@@ -9,11 +9,11 @@ from ray.tune.experiment import Trial
 from ray.tune.result import AUTO_RESULT_KEYS
 from ray.tune.utils import flatten_dict
 
-from rllib_ugtc.core.diagnostics import Diagnostics
+from rllib_ugtc.core.algorithms.diagnostics import Diagnostics
 from rllib_ugtc.errors import unknown
-from rllib_ugtc.evaluation import Score
 from rllib_ugtc.runs.logs import COLUMNS
 from rllib_ugtc.runs.progress import Progress, episode_figures
+from rllib_ugtc.sampling.evaluation import Score
 from rllib_ugtc.settings.schema import Settings
 
 

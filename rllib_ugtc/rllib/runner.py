@@ -6,23 +6,23 @@ from typing import Any
 from ray.rllib.core import COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
 from ray.rllib.env.env_runner import EnvRunner
 
-from rllib_ugtc.collector import Collector
 from rllib_ugtc.core import seeding
-from rllib_ugtc.core.kernels import torch_threads
-from rllib_ugtc.core.rollout import Rollout
+from rllib_ugtc.core.acceleration.kernels import torch_threads
+from rllib_ugtc.core.data.rollout import Rollout
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.envs.stepper import Episodes, Stepper
+from rllib_ugtc.rllib.cluster.resources import own_cores
 from rllib_ugtc.rllib.connector import AdvantageConnector
 from rllib_ugtc.rllib.episodes import EpisodeBatch
 from rllib_ugtc.rllib.module import module_spec
 from rllib_ugtc.rllib.pipelines import Pipelines
-from rllib_ugtc.rllib.supply import own_cores
 from rllib_ugtc.runs.checkpoint import Arrays
+from rllib_ugtc.sampling.collector import Collector
 from rllib_ugtc.settings.schema import Settings
 
 
 @dataclass
-class Harvest:
+class SampleResult:
     rollout: Rollout
     episodes: Episodes
     metrics: dict[str, Any]  # what users' callbacks and connectors logged
@@ -61,7 +61,7 @@ class ColumnarEnvRunner(EnvRunner):
         revised = batch.revised_rewards if batch else None
         self.collector = Collector(stepper, self.settings, self.index, revised)
 
-    def collect(self, iteration: int, weights: Arrays | None = None) -> Harvest:
+    def collect(self, iteration: int, weights: Arrays | None = None) -> SampleResult:
         """One rollout. The weights come with the call, so a runner can never hold stale ones."""
         self.iteration = iteration
         if weights is not None:
@@ -69,7 +69,7 @@ class ColumnarEnvRunner(EnvRunner):
         with torch_threads(self.settings.num_threads):
             rollout = self.sample()
         metrics = self.metrics.reduce() if self.pipelines else {}
-        return Harvest(rollout, self.collector.stepper.take_finished(), metrics)
+        return SampleResult(rollout, self.collector.stepper.take_finished(), metrics)
 
     def sample(self, **_: Any) -> Rollout:
         rollout = self.collector.collect(self.module.model, self.iteration)

@@ -11,9 +11,9 @@ from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.rllib import instance
-from rllib_ugtc.rllib.calls import LOST, abandon, fate, fetch
-from rllib_ugtc.rllib.lease import Lease
-from rllib_ugtc.rllib.runner import Harvest
+from rllib_ugtc.rllib.cluster.calls import LOST, abandon, fate, fetch
+from rllib_ugtc.rllib.cluster.session import RaySession
+from rllib_ugtc.rllib.runner import SampleResult
 from rllib_ugtc.runs.checkpoint import Arrays
 from rllib_ugtc.settings.schema import Settings
 
@@ -27,8 +27,8 @@ class RemoteSampling:
     The constructor does not wait for the runners, so that learners can start meanwhile.
     """
 
-    def __init__(self, source: EnvSource, config: AlgorithmConfig, lease: Lease) -> None:
-        self.source, self.lease = source, lease
+    def __init__(self, source: EnvSource, config: AlgorithmConfig, session: RaySession) -> None:
+        self.source, self.session = source, session
         self.settings: Settings = config.settings
         self.config = config.copy(copy_frozen=False)
         self.config.validate_env_runners_after_construction = False
@@ -38,7 +38,7 @@ class RemoteSampling:
                 env_creator=source,
                 config=self.config,
                 local_env_runner=False,
-                pg_offset=lease.first_bundle - 1,
+                pg_offset=session.first_bundle - 1,
             )
         self.actors: dict[int, Any] = self.group._worker_manager.actors()  # numbered from 1
         self.restarts = 0
@@ -50,25 +50,25 @@ class RemoteSampling:
         for ping in self._started(self.actors):
             fetch(ping)
 
-    def collect(self, iteration: int, weights: Arrays) -> list[Harvest]:
+    def collect(self, iteration: int, weights: Arrays) -> list[SampleResult]:
         shared = ray.put(weights)
         calls = self._ahead if self._next == iteration else {}
         self._ahead, self._next = {}, iteration + 1
-        harvests: dict[int, Harvest] = {}
+        samples: dict[int, SampleResult] = {}
         for attempt in range(1, ATTEMPTS + 1):
-            missing = [index for index in self.actors if index not in harvests]
+            missing = [index for index in self.actors if index not in samples]
             calls = calls or self._request(missing, iteration, shared)
             if self.settings.overlap_sampling:
                 # Queued before the wait, so that no runner idles between its two rollouts.
                 self._ahead |= self._request(missing, self._next, shared)
-            faults = self._gather(calls, harvests)
+            faults = self._gather(calls, samples)
             if not faults:
                 break
             if attempt == ATTEMPTS:
                 raise RuntimeError(f"{'; '.join(faults.values())}, {ATTEMPTS} times in a row")
             self._replace(faults)
             calls = {}
-        return [harvests[index] for index in self.actors]
+        return [samples[index] for index in self.actors]
 
     def set_envs(self, state: Arrays) -> None:
         self._ahead = {}
@@ -77,7 +77,7 @@ class RemoteSampling:
 
     def stop(self) -> None:
         """Let the runners close their envs, but do not wait long for one that hangs."""
-        if self.lease.alive:
+        if self.session.alive:
             calls = [actor.stop.remote() for actor in self.actors.values()]
             ray.wait(calls, num_returns=len(calls), timeout=CLOSING_SECONDS)
             for actor in self.actors.values():
@@ -87,8 +87,8 @@ class RemoteSampling:
     def _request(self, indices: list[int], iteration: int, weights: Any) -> dict[int, Any]:
         return {index: self.actors[index].collect.remote(iteration, weights) for index in indices}
 
-    def _gather(self, calls: dict[int, Any], harvests: dict[int, Harvest]) -> dict[int, str]:
-        """Add what arrives in time to `harvests`, and say what became of the other runners."""
+    def _gather(self, calls: dict[int, Any], samples: dict[int, SampleResult]) -> dict[int, str]:
+        """Add what arrives in time to `samples`, and say what became of the other runners."""
         timeout = self.settings.sample_timeout_s
         deadline = time.monotonic() + timeout
         self._unread = waiting = {call: index for index, call in calls.items()}
@@ -99,7 +99,7 @@ class RemoteSampling:
                 break
             index = waiting.pop(ready[0])
             try:
-                harvests[index] = fetch(ready[0])
+                samples[index] = fetch(ready[0])
             except LOST as error:
                 faults[index] = fate(error)
         hung = f"gave no rollout within sample_timeout_s={timeout:g}"
@@ -124,5 +124,5 @@ class RemoteSampling:
 
     def _started(self, indices: Iterable[int]) -> list[Any]:
         pings = [self.actors[index].ping.remote() for index in indices]
-        self.lease.await_start(pings, f"the runners of {self.settings.env}", self.settings)
+        self.session.await_start(pings, f"the runners of {self.settings.env}", self.settings)
         return pings

@@ -9,23 +9,23 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.learner.learner_group import LearnerGroup
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
-from rllib_ugtc.agent import Agent
-from rllib_ugtc.core.diagnostics import Diagnostics
-from rllib_ugtc.core.rollout import Rollout
+from rllib_ugtc.agent.agent import Agent
+from rllib_ugtc.core.algorithms.diagnostics import Diagnostics
+from rllib_ugtc.core.data.rollout import Rollout
 from rllib_ugtc.envs.watchdog import Watchdog
-from rllib_ugtc.evaluation import Evaluator, Score
 from rllib_ugtc.rllib import instance
-from rllib_ugtc.rllib.calls import LOST, fetch
+from rllib_ugtc.rllib.cluster.calls import LOST, fetch
+from rllib_ugtc.rllib.cluster.session import RaySession
 from rllib_ugtc.rllib.config import UGTCConfig
 from rllib_ugtc.rllib.episodes import EpisodeBatch, EpisodeEvaluator, stand_in
 from rllib_ugtc.rllib.learner import check_gpu
-from rllib_ugtc.rllib.learners import RemoteLearners
-from rllib_ugtc.rllib.lease import Lease
+from rllib_ugtc.rllib.learner_group import RemoteLearners
 from rllib_ugtc.rllib.module import UGTCRLModule, module_spec
-from rllib_ugtc.rllib.runner import Harvest
+from rllib_ugtc.rllib.runner import SampleResult
 from rllib_ugtc.rllib.sampling import RemoteSampling
 from rllib_ugtc.runs.checkpoint import Arrays
 from rllib_ugtc.runs.progress import Progress
+from rllib_ugtc.sampling.evaluation import Evaluator, Score
 
 _EVIDENCE = "evidence."  # the part of the trainer's state that a loaded agent needs too
 
@@ -43,11 +43,11 @@ class Workers:
         own, actors = config.bundles()
         if actors:
             envs = self._probe()
-            lease = exits.enter_context(closing(Lease(own, actors)))
+            session = exits.enter_context(closing(RaySession(own, actors)))
 
         self.remote: RemoteSampling | None = None
         if settings.num_env_runners:
-            self.remote = RemoteSampling(self.source, self.config, lease)
+            self.remote = RemoteSampling(self.source, self.config, session)
             exits.callback(self.remote.stop)
             self.runners = self.remote.group
         else:
@@ -65,7 +65,7 @@ class Workers:
 
         spec = module_spec(settings, envs.single_observation_space, envs.single_action_space)
         self.learners = (
-            RemoteLearners(self.config, spec, lease)
+            RemoteLearners(self.config, spec, session)
             if settings.num_learners
             else LearnerGroup(config=self.config, module_spec=spec)
         )
@@ -83,7 +83,7 @@ class Workers:
         self._evaluator: Evaluator | None = None
         self._unsent: Arrays | None = {}  # where remote envs are to go on from, if not from here
 
-    def collect(self, iteration: int) -> list[Harvest]:
+    def collect(self, iteration: int) -> list[SampleResult]:
         if self.remote is None:
             with self._watchdog.watching(self.local.collector.stepper):
                 return [self.local.collect(iteration)]
@@ -93,15 +93,15 @@ class Workers:
         return self.remote.collect(iteration, self.module.get_state())
 
     def learn(self, rollout: Rollout, progress: Progress) -> Diagnostics:
-        lesson, *_ = self.learners.update(
+        result, *_ = self.learners.update(
             batch=rollout,
             timesteps={"num_env_steps_sampled_lifetime": progress.env_steps},
             iteration=progress.iteration,
             return_state=not self._shared,
         )
-        if lesson.weights:
-            self.module.set_state(lesson.weights)
-        return lesson.diagnostics
+        if result.weights:
+            self.module.set_state(result.weights)
+        return result.diagnostics
 
     def evaluate(self, *, fresh: bool) -> Score:
         if self._evaluator is None:

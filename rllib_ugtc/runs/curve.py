@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from rllib_ugtc.plotting import figure
 from rllib_ugtc.runs.files import replacing
 from rllib_ugtc.runs.logs import read_table
+from rllib_ugtc.runs.plotting import figure
 
 PICTURE = "learning_curve.png"
 

@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from rllib_ugtc.core.diagnostics import Diagnostics
-from rllib_ugtc.evaluation import Score
+from rllib_ugtc.core.algorithms.diagnostics import Diagnostics
 from rllib_ugtc.runs.checkpoint import Checkpoint
 from rllib_ugtc.runs.folder import RunFolder
 from rllib_ugtc.runs.progress import Progress, episode_figures
+from rllib_ugtc.sampling.evaluation import Score
 
 MAX_ROWS = 500  # a run of tiny iterations would otherwise spend its time logging
 

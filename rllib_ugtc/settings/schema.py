@@ -1,5 +1,6 @@
 """Every setting, declared once: type, default, range, help, and the methods it belongs to."""
 
+from enum import StrEnum, auto
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -30,9 +31,20 @@ Positive = Annotated[Float, Field(gt=0)]
 NonNegative = Annotated[Float, Field(ge=0)]
 
 
-def setting(default: Any, group: str, help_: str, only: str = "", **limits: Any) -> Any:
+class Role(StrEnum):
+    """What a change of a setting means."""
+
+    STRUCTURE = auto()  # a checkpoint's numbers mean something else
+    EPISODES = auto()  # the envs play other episodes
+    MUTABLE = auto()  # population-based training may make it
+    INCIDENTAL = auto()  # it does not bear on what is learned
+
+
+def setting(
+    default: Any, group: str, help_: str, only: str = "", role: Role | None = None, **limits: Any
+) -> Any:
     """`only` lists the traits, as in `Method.traits`, that a method needs to have this setting."""
-    extra: dict[str, Any] = {"group": group, "only": only.split()}
+    extra: dict[str, Any] = {"group": group, "only": only.split(), "role": role}
     return Field(default, description=help_, json_schema_extra=extra, **limits)
 
 
@@ -40,43 +52,43 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     # fmt: off
-    method: str = setting("ppo", "Run", "The method")
-    env: str = setting("", "Run", "A Gymnasium id, or module:Id")
-    env_config: dict[str, Any] = setting({}, "Run", "Keyword arguments for the env")
-    seed: Int = setting(0, "Run", "Every random stream follows from it", ge=0)
+    method: str = setting("ppo", "Run", "The method", role=Role.STRUCTURE)
+    env: str = setting("", "Run", "A Gymnasium id, or module:Id", role=Role.EPISODES)
+    env_config: dict[str, Any] = setting({}, "Run", "Keyword arguments for the env", role=Role.EPISODES)
+    seed: Int = setting(0, "Run", "Every random stream follows from it", ge=0, role=Role.EPISODES)
     steps: Count = setting(500_000, "Run", "The budget of env steps; rounded up to whole rollouts")
 
-    num_envs_per_env_runner: Int = setting(16, "Sampling", "Envs that each runner steps together", ge=1, le=65_536)
+    num_envs_per_env_runner: Int = setting(16, "Sampling", "Envs that each runner steps together", ge=1, le=65_536, role=Role.EPISODES)
     rollout_fragment_length: Count = setting(128, "Sampling", "Steps of each env in one rollout")
     num_env_runners: Int = setting(0, "Sampling", "Remote runners; with 0, this process samples", ge=0, le=10_000)
     overlap_sampling: bool = setting(False, "Sampling", "Remote runners sample the next rollout, with weights one update old, while the learner works")
-    sample_timeout_s: Positive = setting(300.0, "Sampling", "Time after which a rollout counts as hung")
+    sample_timeout_s: Positive = setting(300.0, "Sampling", "Time after which a rollout counts as hung", role=Role.INCIDENTAL)
 
-    gamma: Share = setting(0.99, "Learning", "Discount")
-    lambda_: Share = setting(0.95, "Learning", "GAE's λ", "gae on_policy")
-    lr: Schedule = setting(((0, 1e-3), ("100%", 1e-4)), "Learning", "Step size")
+    gamma: Share = setting(0.99, "Learning", "Discount", role=Role.MUTABLE)
+    lambda_: Share = setting(0.95, "Learning", "GAE's λ", "gae on_policy", role=Role.MUTABLE)
+    lr: Schedule = setting(((0, 1e-3), ("100%", 1e-4)), "Learning", "Step size", role=Role.MUTABLE)
     optimizer: OptimizerName = setting("adam", "Learning", "The optimiser")
-    num_epochs: Count = setting(10, "Learning", "Passes over each rollout", "on_policy")
-    minibatch_size: Count | None = setting(256, "Learning", "Steps in one gradient step; on-policy, null is the whole rollout")
-    clip_param: Schedule | None = setting(0.2, "Learning", "PPO's limit on the change in an action's probability", "on_policy")
-    entropy_coeff: Schedule = setting(0.0, "Learning", "Weight of the entropy bonus", "on_policy")
-    vf_loss_coeff: NonNegative = setting(0.5, "Learning", "Weight of each critic's mean squared error", "optimized on_policy")
-    grad_clip: Positive | None = setting(0.5, "Learning", "Largest norm of the gradient")
+    num_epochs: Count = setting(10, "Learning", "Passes over each rollout", "on_policy", role=Role.MUTABLE)
+    minibatch_size: Count | None = setting(256, "Learning", "Steps in one gradient step; on-policy, null is the whole rollout", role=Role.MUTABLE)
+    clip_param: Schedule | None = setting(0.2, "Learning", "PPO's limit on the change in an action's probability", "on_policy", role=Role.MUTABLE)
+    entropy_coeff: Schedule = setting(0.0, "Learning", "Weight of the entropy bonus", "on_policy", role=Role.MUTABLE)
+    vf_loss_coeff: NonNegative = setting(0.5, "Learning", "Weight of each critic's mean squared error", "optimized on_policy", role=Role.MUTABLE)
+    grad_clip: Positive | None = setting(0.5, "Learning", "Largest norm of the gradient", role=Role.MUTABLE)
     normalize_advantages: bool = setting(True, "Learning", "Standardise advantages over each rollout", "on_policy")
-    normalize_observations: bool = setting(True, "Learning", "Standardise Box observations by running statistics")
-    normalize_returns: bool = setting(True, "Learning", "Critics predict standardised returns; off-policy, in units of the rewards' running size")
+    normalize_observations: bool = setting(True, "Learning", "Standardise Box observations by running statistics", role=Role.STRUCTURE)
+    normalize_returns: bool = setting(True, "Learning", "Critics predict standardised returns; off-policy, in units of the rewards' running size", role=Role.STRUCTURE)
 
-    fcnet_hiddens: Widths = setting((64, 64), "Networks", "Hidden layers of the actor, of Q networks, and of the critic but for UGTC's")
-    fcnet_activation: Activation = setting("tanh", "Networks", "Activation of all networks")
+    fcnet_hiddens: Widths = setting((64, 64), "Networks", "Hidden layers of the actor, of Q networks, and of the critic but for UGTC's", role=Role.STRUCTURE)
+    fcnet_activation: Activation = setting("tanh", "Networks", "Activation of all networks", role=Role.STRUCTURE)
     log_std_init: Float = setting(0.0, "Networks", "Initial log width of Box actions' noise, the bounds being ±1", "on_policy", ge=-20, le=5)
-    use_sde: bool = setting(False, "Networks", "State-dependent exploration (gSDE) for Box actions; start log_std_init near -2", "on_policy")
+    use_sde: bool = setting(False, "Networks", "State-dependent exploration (gSDE) for Box actions; start log_std_init near -2", "on_policy", role=Role.STRUCTURE)
     sde_sample_freq: Count = setting(4, "Networks", "Steps between draws of gSDE's noise", "on_policy")
 
     replay_capacity: Count = setting(1_000_000, "Off-policy", "Transitions that the replay holds", "off_policy")
     num_steps_sampled_before_learning_starts: Int = setting(1000, "Off-policy", "Env steps of uniform actions before the first update", "off_policy", ge=0)
     updates_per_step: Positive = setting(1.0, "Off-policy", "Gradient steps for each env step, however many envs there are", "off_policy")
-    tau: Float = setting(0.005, "Off-policy", "The share of the way that target networks move in a step", "off_policy", gt=0, le=1)
-    num_q_networks: Int = setting(2, "Off-policy", "Q networks; the lowest is the target", "off_policy", ge=1, le=64)
+    tau: Float = setting(0.005, "Off-policy", "The share of the way that target networks move in a step", "off_policy", gt=0, le=1, role=Role.MUTABLE)
+    num_q_networks: Int = setting(2, "Off-policy", "Q networks; the lowest is the target", "off_policy", ge=1, le=64, role=Role.STRUCTURE)
     initial_alpha: Positive = setting(1.0, "Off-policy", "The first weight of SAC's entropy bonus", "stochastic")
     target_entropy: Float | None = setting(None, "Off-policy", "The entropy that SAC tunes its weight for; null is minus the number of actions", "stochastic")
     policy_delay: Count = setting(1, "Off-policy", "Q steps for each step of the actor and the targets", "deterministic")
@@ -91,43 +103,43 @@ class Settings(BaseModel):
     optimism_kl: Positive = setting(0.5, "Off-policy", "How far, as a KL divergence, optimism moves the exploring policy", "off_policy lt")
     backup_sharpness: NonNegative = setting(0.0, "Off-policy", "How sharply uncertain targets are weighted down (SUNRISE); 0 is off", "off_policy lt")
 
-    lambda_fast: Share = setting(GateSpec.lambda_fast, "UGTC", "λ of the fast critic", "ugtc")
-    lambda_slow: Share = setting(GateSpec.lambda_slow, "UGTC", "λ of the slow ensemble", "ugtc")
-    ensemble_size: Int = setting(GateSpec.ensemble_size, "UGTC", "Slow critics (M)", "ugtc", ge=2, le=64)
-    ugtc_hiddens: Widths = setting(GateSpec.ugtc_hiddens, "UGTC", "Hidden layers of each critic", "ugtc")
-    gate_sharpness: NonNegative = setting(GateSpec.gate_sharpness, "UGTC", "Slope of the gate (β)", "ugtc")
-    gate_momentum: Share = setting(GateSpec.gate_momentum, "UGTC", "Memory of the typical disagreement, per iteration (α)", "ugtc")
+    lambda_fast: Share = setting(GateSpec.lambda_fast, "UGTC", "λ of the fast critic", "ugtc", role=Role.MUTABLE)
+    lambda_slow: Share = setting(GateSpec.lambda_slow, "UGTC", "λ of the slow ensemble", "ugtc", role=Role.MUTABLE)
+    ensemble_size: Int = setting(GateSpec.ensemble_size, "UGTC", "Slow critics (M)", "ugtc", ge=2, le=64, role=Role.STRUCTURE)
+    ugtc_hiddens: Widths = setting(GateSpec.ugtc_hiddens, "UGTC", "Hidden layers of each critic", "ugtc", role=Role.STRUCTURE)
+    gate_sharpness: NonNegative = setting(GateSpec.gate_sharpness, "UGTC", "Slope of the gate (β)", "ugtc", role=Role.MUTABLE)
+    gate_momentum: Share = setting(GateSpec.gate_momentum, "UGTC", "Memory of the typical disagreement, per iteration (α)", "ugtc", role=Role.MUTABLE)
     split_ensemble: bool = setting(False, "UGTC", "Train each slow critic on its own share of each rollout", "ugtc optimized on_policy")
     gate: GateMode = setting(GateSpec.gate, "UGTC", "The gate, or one of its controls", "ugtc")
-    gate_constant: Share = setting(GateSpec.gate_constant, "UGTC", "The gate's value when it is constant", "ugtc")
+    gate_constant: Share = setting(GateSpec.gate_constant, "UGTC", "The gate's value when it is constant", "ugtc", role=Role.MUTABLE)
 
     sampler: SamplerName = setting("sghmc", "Latent Trajectory", "The critic's dynamics", "lt")
     preconditioned: bool = setting(True, "Latent Trajectory", "Give each parameter its own step size; false takes the paper's step", "lt")
-    critic_lr: Schedule = setting(5e-3, "Latent Trajectory", "The chain's largest step; without preconditioning, the paper's ε", "lt")
+    critic_lr: Schedule = setting(5e-3, "Latent Trajectory", "The chain's largest step; without preconditioning, the paper's ε", "lt", role=Role.MUTABLE)
     friction: Float = setting(0.1, "Latent Trajectory", "The share of its momentum that SGHMC loses in a step", "lt", gt=0, le=1)
-    inner_steps: Count = setting(5, "Latent Trajectory", "The chain's passes over each rollout, or over each replay batch, in minibatches", "lt")
+    inner_steps: Count = setting(5, "Latent Trajectory", "The chain's passes over each rollout, or over each replay batch, in minibatches", "lt", role=Role.MUTABLE)
     pseudo_population: Count = setting(10_000, "Latent Trajectory", "The number of returns (N) whose posterior is sampled", "lt")
     prior_std: Positive = setting(1.0, "Latent Trajectory", "Width of the Gaussian prior on the critic's parameters", "lt")
     noise_scale: Positive | None = setting(None, "Latent Trajectory", "The returns' noise (σ), in the critic's units; null estimates it", "lt")
     noise_gain: NonNegative = setting(1.0, "Latent Trajectory", "Factor on the injected noise; only 1 samples the posterior", "lt")
-    importance_weight: WeightEstimator = setting("none", "Latent Trajectory", "How the weight's denominator is estimated; none is w = 1", "lt")
-    pool_size: Int = setting(64, "Latent Trajectory", "Critic samples kept for value intervals", ge=8, le=1024)
-    value_intervals: bool = setting(False, "Latent Trajectory", "Keep an optimiser's critics for value intervals too, as a baseline", "optimized")
+    importance_weight: WeightEstimator = setting("none", "Latent Trajectory", "How the weight's denominator is estimated; none is w = 1", "lt", role=Role.STRUCTURE)
+    pool_size: Int = setting(64, "Latent Trajectory", "Critic samples kept for value intervals", ge=8, le=1024, role=Role.STRUCTURE)
+    value_intervals: bool = setting(False, "Latent Trajectory", "Keep an optimiser's critics for value intervals too, as a baseline", "optimized", role=Role.STRUCTURE)
 
     evaluation_interval: Annotated[Int, Field(ge=0)] | Literal["auto"] | None = setting("auto", "Evaluation", "Iterations between evaluations; auto is ten a run if it has a folder; null or 0 is none")
     evaluation_duration: Count = setting(10, "Evaluation", "Episodes in one evaluation")
     evaluation_max_episode_steps: Count = setting(10_000, "Evaluation", "Where evaluation cuts episodes of an env that declares no time limit")
 
-    checkpoint_seconds: Positive = setting(120.0, "Checkpoints", "Time between checkpoints")
-    checkpoints_kept: Count = setting(3, "Checkpoints", "How many of the newest are kept, besides the best")
+    checkpoint_seconds: Positive = setting(120.0, "Checkpoints", "Time between checkpoints", role=Role.INCIDENTAL)
+    checkpoints_kept: Count = setting(3, "Checkpoints", "How many of the newest are kept, besides the best", role=Role.INCIDENTAL)
 
-    num_threads: Int = setting(1, "Resources", "torch threads in each process", ge=1, le=1024)
-    bullet_processes: Count | None = setting(None, "Resources", "The most processes that step a runner's PyBullet envs, which changes no result; null is one for each core, or 1 under Ray")
+    num_threads: Int = setting(1, "Resources", "torch threads in each process", ge=1, le=1024, role=Role.INCIDENTAL)
+    bullet_processes: Count | None = setting(None, "Resources", "The most processes that step a runner's PyBullet envs, which changes no result; null is one for each core, or 1 under Ray", role=Role.INCIDENTAL)
     bfloat16: bool = setting(True, "Resources", "Take the update's large matrix products in bfloat16, on processors that have it")
-    num_cpus_per_env_runner: NonNegative = setting(1.0, "Resources", "CPUs that Ray reserves for a remote runner")
+    num_cpus_per_env_runner: NonNegative = setting(1.0, "Resources", "CPUs that Ray reserves for a remote runner", role=Role.INCIDENTAL)
     num_learners: Int = setting(0, "Resources", "Remote learners; with 0, this process learns", ge=0, le=1024)
-    num_cpus_per_learner: NonNegative = setting(1.0, "Resources", "CPUs that Ray reserves for a learner")
-    num_gpus_per_learner: Share = setting(0.0, "Resources", "The share of a GPU that each learner takes")
+    num_cpus_per_learner: NonNegative = setting(1.0, "Resources", "CPUs that Ray reserves for a learner", role=Role.INCIDENTAL)
+    num_gpus_per_learner: Share = setting(0.0, "Resources", "The share of a GPU that each learner takes", role=Role.INCIDENTAL)
     # fmt: on
 
     @model_validator(mode="after")
@@ -233,6 +245,10 @@ def declared(name: str) -> dict[str, Any]:
     extra = Settings.model_fields[name].json_schema_extra
     assert isinstance(extra, dict)
     return extra
+
+
+def with_role(role: Role) -> tuple[str, ...]:
+    return tuple(name for name in Settings.model_fields if declared(name)["role"] is role)
 
 
 def applies(name: str, method: Method) -> bool:

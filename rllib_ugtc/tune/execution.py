@@ -20,11 +20,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.rllib import instance
+from rllib_ugtc.rllib.cluster.resources import check_supply
 from rllib_ugtc.rllib.config import UGTCConfig
-from rllib_ugtc.rllib.supply import check_supply
-from rllib_ugtc.tune.legs import Leg, Standing, Training, headline
 from rllib_ugtc.tune.plan import Arm, Trial
 from rllib_ugtc.tune.planner import Planner
+from rllib_ugtc.tune.stages import Leg, Standing, Training, headline
 from rllib_ugtc.tune.storage import Storage, check_shared
 
 RESULT_SECONDS = 1.0  # Tune takes milliseconds over a result, and so may a whole iteration

@@ -9,8 +9,9 @@ from rllib_ugtc.errors import InputError
 from rllib_ugtc.runs import checkpoint
 from rllib_ugtc.runs.folder import CONFIG
 from rllib_ugtc.settings.reading import parse_yaml
-from rllib_ugtc.tune.legs import Leg
+from rllib_ugtc.settings.schema import Role, with_role
 from rllib_ugtc.tune.plan import Arm, Candidate, Trial
+from rllib_ugtc.tune.stages import Leg
 from rllib_ugtc.tune.storage import Storage
 from rllib_ugtc.tune.sweep_file import SweepFile
 
@@ -18,16 +19,7 @@ MANIFEST = "sweep.json"
 FORMAT_VERSION = 1
 
 # These say where and how safely a trial runs, not what it learns, so they may change on the way.
-INCIDENTAL = frozenset(
-    {
-        "checkpoint_seconds",
-        "checkpoints_kept",
-        "sample_timeout_s",
-        "num_threads",
-        "bullet_processes",
-    }
-    | {"num_cpus_per_env_runner", "num_cpus_per_learner", "num_gpus_per_learner"}
-)
+INCIDENTAL = frozenset(with_role(Role.INCIDENTAL))
 _STATE = ("values", "number", "history", "lineage", "donor")
 _MEND = "change it back, or give another --out"
 

@@ -237,7 +237,7 @@ def plan(file: SweepFile) -> list[Arm]:
 
 def _check_env(cases: list[Settings]) -> None:
     """Build the env that they share, and an agent of each for it."""
-    from rllib_ugtc.agent import Agent  # the report imports this module, and needs no torch
+    from rllib_ugtc.agent.agent import Agent  # the report imports this module, and needs no torch
 
     with closing(EnvSource.find(cases[0].env, cases[0].env_config).batch(1)) as envs:
         for settings in cases:

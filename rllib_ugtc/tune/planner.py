@@ -4,9 +4,9 @@ from collections import deque
 
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.tune import searches
-from rllib_ugtc.tune.legs import Leg, Standing
 from rllib_ugtc.tune.manifest import Manifest
 from rllib_ugtc.tune.plan import Arm, Trial
+from rllib_ugtc.tune.stages import Leg, Standing
 
 
 class Planner:

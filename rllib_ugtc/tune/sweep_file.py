@@ -12,17 +12,13 @@ from rllib_ugtc.settings.kinds import Float, Int, Listed
 from rllib_ugtc.settings.method import METHODS, Method
 from rllib_ugtc.settings.reading import number, read_mapping
 from rllib_ugtc.settings.resolve import check_belongs, check_name, reason_of, setting_of
-from rllib_ugtc.settings.schema import Settings
+from rllib_ugtc.settings.schema import Role, Settings, with_role
 from rllib_ugtc.tune.space import Dimension
 
 MAX_TRIALS = 10_000
 
 # What can change in the middle of a run, as no array's shape and no counter depends on it.
-MUTABLE = (
-    *("lr", "gamma", "lambda_", "clip_param", "entropy_coeff", "vf_loss_coeff", "grad_clip"),
-    *("num_epochs", "minibatch_size", "tau", "critic_lr", "inner_steps"),
-    *("lambda_fast", "lambda_slow", "gate_sharpness", "gate_momentum", "gate_constant"),
-)
+MUTABLE = with_role(Role.MUTABLE)
 _OWN_KEYS = {"method": "methods", "env": "envs", "seed": "seeds"}
 _NEEDS = {"rungs": "asha", "reduction_factor": "asha"} | {
     "generations": "pbt",

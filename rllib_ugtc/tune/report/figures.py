@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from rllib_ugtc.plotting import figure
+from rllib_ugtc.runs.plotting import figure
 from rllib_ugtc.tune.report.pooling import grouped
 from rllib_ugtc.tune.report.study import Cell, Study, Task, leaders
 from rllib_ugtc.tune.report.trial import Arm, Status, Trial

@@ -12,10 +12,10 @@ from pydantic import ValidationError
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.runs.folder import CALIBRATION, CONFIG, SUMMARY
 from rllib_ugtc.runs.logs import TABLE, parse_table
-from rllib_ugtc.tune.legs import ERROR
 from rllib_ugtc.tune.manifest import MANIFEST, parse_manifest
 from rllib_ugtc.tune.report.folder import Folder
 from rllib_ugtc.tune.report.trial import Calibration, Identity, Listing, Status, Summary, Trial
+from rllib_ugtc.tune.stages import ERROR
 
 CURVES = ("env_steps", "wall_seconds", "episode_return_mean", "eval_return_mean", "gate_mean")
 

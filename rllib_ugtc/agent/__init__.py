@@ -1,0 +1,1 @@
+"""A trained policy, and what is made of it. Imports no Ray."""

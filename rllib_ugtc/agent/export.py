@@ -1,0 +1,88 @@
+"""An agent as an ONNX file: the env's observations in, its actions out."""
+
+import logging
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rllib_ugtc.agent.agent import Agent
+from rllib_ugtc.core.advantages.critics import GatedCritics
+from rllib_ugtc.core.models.q_model import QModel
+from rllib_ugtc.envs.spaces import Leaf
+from rllib_ugtc.errors import needs_extra
+from rllib_ugtc.runs.files import replacing
+
+OPSET = 18
+
+
+class _Program(nn.Module):
+    """The agent's own model, between tensor forms of its two codecs."""
+
+    def __init__(self, agent: Agent, critics: bool) -> None:
+        super().__init__()
+        self.model, self.critics = agent.model, critics
+        self.leaves, self.codec = agent.observation_codec.leaves, agent.action_codec
+
+    def forward(self, *parts: Tensor) -> dict[str, Tensor]:
+        model = self.model
+        observations = torch.cat(list(map(_encode, self.leaves, parts, strict=False)), 1)
+        actions = model.act(observations)
+        outputs = {"action": self._decode(actions)}
+        if self.critics and isinstance(model, QModel):
+            pairs = model.critic_inputs(model.points(observations, actions))
+            outputs["q_values"] = model.returns.restore(model.q.trace(pairs)[-1][:, 0]).T
+        if self.critics and model.critics:
+            values = model.critics.network.trace(model.inputs(observations))[-1][:, 0]
+            outputs["values"] = model.returns.restore(values).T
+            if isinstance(model.critics, GatedCritics):
+                outputs["gate"] = model.critics.gate(values)[0]
+        return outputs
+
+    def _decode(self, actions: Tensor) -> Tensor:
+        codec = self.codec
+        if codec.choices:
+            actions = actions + torch.tensor(codec.start)
+        else:
+            radius, middle, low, high = map(
+                torch.tensor, (codec.radius, codec.middle, codec.low, codec.high)
+            )
+            actions = (actions * radius + middle).clamp(low, high)
+        return actions.to(getattr(torch, codec.dtype.name)).reshape(-1, *codec.shape)
+
+
+def _encode(leaf: Leaf, part: Tensor) -> Tensor:
+    flat = part.reshape(part.shape[0], -1)
+    if leaf.counts is None:
+        return flat
+    column = np.repeat(np.arange(len(leaf.counts)), leaf.counts)  # that each one-hot feature reads
+    wanted = np.arange(leaf.size) + (leaf.start - leaf.offsets)[column]
+    return (flat[:, torch.tensor(column)] == torch.tensor(wanted, dtype=flat.dtype)).float()
+
+
+def export(agent: Agent, path: Path, *, critics: bool = False) -> tuple[list[str], list[str]]:
+    """Write the file, and give the names of its inputs and its outputs."""
+    needs_extra("onnx", "onnxscript")
+    program, leaves = _Program(agent, critics).eval(), agent.observation_codec.leaves
+    examples = tuple(torch.zeros(2, *leaf.shape) for leaf in leaves)
+    inputs = [".".join(map(str, ("observation", *leaf.path))) for leaf in leaves]
+    outputs = list(program(*examples))
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it reports that torchvision is absent
+    with warnings.catch_warnings(action="ignore"):
+        exported = torch.onnx.export(
+            program,
+            examples,
+            input_names=inputs,
+            output_names=outputs,
+            dynamic_shapes=(({0: torch.export.Dim("batch")},) * len(leaves),),
+            opset_version=OPSET,
+            verbose=False,
+        )
+    assert exported is not None
+    for node in exported.model.graph:  # each would name this machine's paths, in a stack trace
+        node.metadata_props.clear()
+    with replacing(path) as draft:
+        draft.write_bytes(exported.model_proto.SerializeToString())
+    return inputs, outputs

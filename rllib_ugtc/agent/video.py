@@ -1,0 +1,100 @@
+"""One episode of a policy as a film. Needs no display."""
+
+import os
+import sys
+from contextlib import closing
+from pathlib import Path
+from subprocess import PIPE, Popen
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rllib_ugtc.agent.agent import Agent
+from rllib_ugtc.envs.batches import EnvList
+from rllib_ugtc.envs.quiet import quiet
+from rllib_ugtc.envs.source import EnvSource
+from rllib_ugtc.envs.stepper import Stepper
+from rllib_ugtc.errors import InputError, needs_extra
+from rllib_ugtc.runs.files import replacing
+from rllib_ugtc.sampling.evaluation import Evaluator
+
+# ffmpeg's options, by the file's ending. Players want even sides, and this pixel format.
+_PLAYABLE = "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -pix_fmt yuv420p"
+FORMATS = {
+    ".mp4": f"-f mp4 {_PLAYABLE}",
+    ".webm": f"-f webm -c:v libvpx {_PLAYABLE}",
+    ".gif": "-f gif",
+}
+# By default these libraries look for a window, or a sound card.
+_HEADLESS = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
+_HEADLESS |= {"MUJOCO_GL": "egl"} if sys.platform == "linux" else {}
+
+
+class _Camera(gym.Wrapper):
+    """Streams each frame to ffmpeg, so that a long episode takes no more memory than a short."""
+
+    def __init__(self, env: gym.Env, path: Path, options: str) -> None:
+        super().__init__(env)
+        self.output = [*options.split(), str(path.absolute())]
+        self.ffmpeg: Any = None
+
+    def step(self, action: Any) -> Any:
+        if self.ffmpeg is None:
+            self._shoot()
+        outcome = super().step(action)
+        self._shoot()
+        return outcome
+
+    def _shoot(self) -> None:
+        from imageio_ffmpeg import get_ffmpeg_exe
+
+        # A PyBullet built without NumPy support gives int64 pixels.
+        frame = np.asarray(self.render(), np.uint8)
+        if self.ffmpeg is None:
+            (height, width, _), rate = frame.shape, self.metadata.get("render_fps") or 30
+            given = f"-y -v error -f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {rate} -i -"
+            self.ffmpeg = Popen([get_ffmpeg_exe(), *given.split(), *self.output], stdin=PIPE)
+        self.ffmpeg.stdin.write(frame.tobytes())
+
+    def close(self) -> None:
+        super().close()
+        ffmpeg, self.ffmpeg = self.ffmpeg, None  # Gymnasium closes again after a failure
+        if ffmpeg is not None:
+            ffmpeg.communicate()
+            if ffmpeg.returncode:
+                raise OSError(f"ffmpeg ended with status {ffmpeg.returncode}")
+
+
+def _check_renders(source: EnvSource) -> None:
+    try:
+        with closing(source.one()) as plain:
+            modes = plain.metadata.get("render_modes", ())
+        if "rgb_array" in modes:
+            with quiet(), closing(source.one(render_mode="rgb_array")) as env:
+                env.reset(seed=0)
+                env.render()
+                return
+        cause = "it has no render mode 'rgb_array'"
+    except Exception as error:
+        needs = "; MuJoCo needs the system's EGL library, or OSMesa with MUJOCO_GL=osmesa"
+        cause = repr(error) + needs * ("mujoco" in str(source.maker))
+    raise InputError(f"{source.name} cannot be filmed: {cause}")
+
+
+def film(agent: Agent, source: EnvSource, path: Path) -> float:
+    """Play one fresh episode with the most likely actions, into `path`. Gives its return."""
+    if (ending := path.suffix.lower()) not in FORMATS:
+        raise InputError(f"--video {path} must end in {' or '.join(FORMATS)}")
+    needs_extra("video", "imageio_ffmpeg")
+    os.environ.update({name: os.environ.get(name, value) for name, value in _HEADLESS.items()})
+    _check_renders(source)
+
+    with replacing(path) as draft:
+
+        def stepper(count: int) -> Stepper:
+            camera = _Camera(source.one(render_mode="rgb_array"), draft, FORMATS[ending])
+            return Stepper(source, count, envs=EnvList([camera]))
+
+        with closing(Evaluator(source, agent.settings, 1, stepper)) as judge:
+            return float(judge.score(agent.model, fresh=True).returns[0])

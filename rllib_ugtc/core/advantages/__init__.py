@@ -1,0 +1,1 @@
+"""GAE, UGTC's gate, and the critics that they read."""

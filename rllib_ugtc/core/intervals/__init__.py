@@ -1,0 +1,1 @@
+"""Intervals for values, from critic samples and observed returns."""

@@ -1,0 +1,1 @@
+"""Networks, their normalisers, and the one protocol through which algorithms use them."""

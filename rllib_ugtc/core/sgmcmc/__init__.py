@@ -1,0 +1,1 @@
+"""Stochastic-gradient MCMC over a critic's weights."""

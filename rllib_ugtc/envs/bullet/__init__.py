@@ -1,0 +1,1 @@
+"""PyBullet's tasks, in batches."""

@@ -1,0 +1,1 @@
+"""Finite MDPs, whose exact values are known."""

@@ -1,0 +1,1 @@
+"""Ray's resources and actors."""

@@ -1,0 +1,1 @@
+"""A policy stepping envs, to train and to be scored."""
