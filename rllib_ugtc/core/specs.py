@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 Activation = Literal["tanh", "relu", "elu"]
 GateMode = Literal["uncertainty", "constant", "shuffled", "inverted"]
 OptimizerName = Literal["adam", "rmsprop", "sgd"]
+Outliers = Literal["compress", "clip"]
 SamplerName = Literal["sghmc", "sgld"]
 WeightEstimator = Literal["none", "monte_carlo", "kernel"]
 

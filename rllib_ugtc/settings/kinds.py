@@ -24,6 +24,9 @@ Widths = Annotated[
     tuple[Annotated[Int, Field(ge=1, le=16_384)], ...], Listed, Field(min_length=1, max_length=32)
 ]
 
+Encoder = Any
+Wrappers = Annotated[tuple[Any, ...], Listed]
+
 # A number, or points (when, value) joined by straight lines and held flat beyond both ends.
 # `when` is a count of env steps or, like "50%", a share of the budget.
 Points = tuple[tuple[int | str, float], ...]

@@ -11,6 +11,7 @@ from rllib_ugtc.core.specs import (
     GateMode,
     GateSpec,
     OptimizerName,
+    Outliers,
     QSpec,
     Rates,
     ReplaySpec,
@@ -18,7 +19,7 @@ from rllib_ugtc.core.specs import (
     WeightEstimator,
     pick,
 )
-from rllib_ugtc.settings.kinds import Float, Int, Schedule, Widths, value_at
+from rllib_ugtc.settings.kinds import Encoder, Float, Int, Schedule, Widths, Wrappers, value_at
 from rllib_ugtc.settings.method import METHODS, Method
 from rllib_ugtc.settings.reading import plain
 
@@ -55,6 +56,7 @@ class Settings(BaseModel):
     method: str = setting("ppo", "Run", "The method", role=Role.STRUCTURE)
     env: str = setting("", "Run", "A Gymnasium id, or module:Id", role=Role.EPISODES)
     env_config: dict[str, Any] = setting({}, "Run", "Keyword arguments for the env", role=Role.EPISODES)
+    wrappers: Wrappers = setting((), "Run", "Gymnasium wrappers, innermost first: each module:Class, or {module:Class: {arguments}}", role=Role.EPISODES)
     seed: Int = setting(0, "Run", "Every random stream follows from it", ge=0, role=Role.EPISODES)
     steps: Count = setting(500_000, "Run", "The budget of env steps; rounded up to whole rollouts")
 
@@ -71,13 +73,17 @@ class Settings(BaseModel):
     num_epochs: Count = setting(10, "Learning", "Passes over each rollout", "on_policy", role=Role.MUTABLE)
     minibatch_size: Count | None = setting(256, "Learning", "Steps in one gradient step; on-policy, null is the whole rollout", role=Role.MUTABLE)
     clip_param: Schedule | None = setting(0.2, "Learning", "PPO's limit on the change in an action's probability", "on_policy", role=Role.MUTABLE)
+    target_kl: Positive | None = setting(None, "Learning", "An update ends once the policy has moved by 1.5 times this KL divergence", "on_policy", role=Role.MUTABLE)
     entropy_coeff: Schedule = setting(0.0, "Learning", "Weight of the entropy bonus", "on_policy", role=Role.MUTABLE)
     vf_loss_coeff: NonNegative = setting(0.5, "Learning", "Weight of each critic's mean squared error", "optimized on_policy", role=Role.MUTABLE)
     grad_clip: Positive | None = setting(0.5, "Learning", "Largest norm of the gradient", role=Role.MUTABLE)
     normalize_advantages: bool = setting(True, "Learning", "Standardise advantages over each rollout", "on_policy")
     normalize_observations: bool = setting(True, "Learning", "Standardise Box observations by running statistics", role=Role.STRUCTURE)
+    observation_outliers: Outliers = setting("compress", "Learning", "What becomes of standardised observations far from the mean; clip erases differences beyond ±10", role=Role.STRUCTURE)
     normalize_returns: bool = setting(True, "Learning", "Critics predict standardised returns; off-policy, in units of the rewards' running size", role=Role.STRUCTURE)
 
+    encoder: Encoder = setting("mlp", "Networks", "A torch module ahead of the hidden layers, as module:Class; mlp is none", role=Role.STRUCTURE)
+    encoder_config: dict[str, Any] = setting({}, "Networks", "Keyword arguments for the encoder")
     fcnet_hiddens: Widths = setting((64, 64), "Networks", "Hidden layers of the actor, of Q networks, and of the critic but for UGTC's", role=Role.STRUCTURE)
     fcnet_activation: Activation = setting("tanh", "Networks", "Activation of all networks", role=Role.STRUCTURE)
     log_std_init: Float = setting(0.0, "Networks", "Initial log width of Box actions' noise, the bounds being ±1", "on_policy", ge=-20, le=5)
@@ -128,6 +134,7 @@ class Settings(BaseModel):
 
     evaluation_interval: Annotated[Int, Field(ge=0)] | Literal["auto"] | None = setting("auto", "Evaluation", "Iterations between evaluations; auto is ten a run if it has a folder; null or 0 is none")
     evaluation_duration: Count = setting(10, "Evaluation", "Episodes in one evaluation")
+    evaluation_explore: bool = setting(False, "Evaluation", "Draw the actions from the policy, in place of taking the most likely ones")
     evaluation_max_episode_steps: Count = setting(10_000, "Evaluation", "Where evaluation cuts episodes of an env that declares no time limit")
 
     checkpoint_seconds: Positive = setting(120.0, "Checkpoints", "Time between checkpoints", role=Role.INCIDENTAL)
@@ -239,6 +246,10 @@ class Settings(BaseModel):
     def as_dict(self) -> dict[str, Any]:
         """This method's settings, as data that YAML can hold."""
         return {name: plain(value) for name, value in self if applies(name, self.parts)}
+
+
+# Runs of format 1 were saved without these settings, and go on with the values that they had.
+FORMAT_1_VALUES: dict[str, Any] = {"observation_outliers": "clip", "target_kl": None}
 
 
 def declared(name: str) -> dict[str, Any]:
