@@ -3,11 +3,12 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from ray import cloudpickle
 
 from rllib_ugtc import InputError
 from rllib_ugtc.settings.method import METHODS
 from rllib_ugtc.settings.reading import parse_yaml, read_mapping, to_yaml
-from rllib_ugtc.settings.resolve import presets, resolve
+from rllib_ugtc.settings.resolve import merged, presets, resolve
 from rllib_ugtc.settings.schema import Settings
 
 FILE = "# λ, in a comment\nlr: 3e-4\nsteps: 1e6\nfcnet_hiddens:\n  - 32\n  - 16\n"
@@ -79,6 +80,12 @@ def test_each_spelling_means_the_same(name, spellings, meaning):
         "evaluation_interval: -1",
         "env_config: [1]",
         "minibatch_size: 1M",
+        "encoder: cnn",
+        "encoder: Net",
+        "encoder_config: {width: 3}",
+        "wrappers: [TimeLimit]",
+        "wrappers: [{a:B: {}, a:C: {}}]",
+        "wrappers: [{a:B: 5}]",
     ],
 )
 def test_a_wrong_or_ambiguous_value_is_refused_by_name(line):
@@ -209,3 +216,46 @@ def test_a_schedule_is_straight_between_its_points_and_flat_beyond(schedule):
     settings = typed(f"steps: 1000\nentropy_coeff: {schedule}")
     found = [settings.rates(steps).entropy_coeff for steps in (0, 200, 300, 600, 5000)]
     assert found == [4, 4, 3.5, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("layers", "expected"),
+    [
+        ("[{env_config: {b: 2}}, {env_config: {a: 1}}]", {"a": 1, "b": 2}),
+        ("[{env_config.a: 4}, {env_config: {a: 3}}]", {"a": 3}),
+        ("[{env_config: {a: 4}}, {env_config.a: 3}]", {"a": 3}),
+        ("[{env_config.a: 3, env_config: {a: 4, b: 2}}]", {"a": 3, "b": 2}),
+        ("[{env_config: {a: {b: 1, c: 1}}}, {env_config.a.b: 2}]", {"a": {"b": 2, "c": 1}}),
+        ("[{env_config.a.c: 1}, {env_config: {a: {b: 2}}}]", {"a": {"b": 2, "c": 1}}),
+        ("[{env_config.a.c: 1}, {env_config.a: null}]", {"a": None}),
+        ("[{env_config: {a: [1, 2]}}, {env_config.a: [3]}, {env_config: null}]", {"a": [3]}),
+        ("[{env_config: {pay: {1: 0}}}, {env_config.pay.1: 5}]", {"pay": {1: 5}}),
+        ("[{env_config: {a.b: 0}}, {env_config.a.b: 5}]", {"a.b": 5}),
+    ],
+)
+@pytest.mark.parametrize("name", ["env_config", "encoder_config"])
+def test_later_layers_win_key_by_key(name, layers, expected):
+    text = layers.replace("env_config", name)
+    assert merged(*(parsed := parse_yaml(text, "layers"))) == {name: expected}
+    assert parsed == parse_yaml(text, "layers")
+
+
+def test_an_entry_of_what_is_no_mapping_is_refused():
+    with pytest.raises(InputError, match=r"env_config.a.0 names an entry of env_config.a=\[1\]"):
+        merged({"env_config": {"a": [1]}}, {"env_config.a.0": 2})
+
+
+def test_classes_stay_live_in_the_settings_and_are_saved_by_name():
+    class Local:
+        pass
+
+    wrappers = [Local, {Settings: {"size": (1, 2)}}, "a.b:C", {"a.b.D": None}]
+    settings = cloudpickle.loads(
+        cloudpickle.dumps(resolve({"encoder": Local, "wrappers": wrappers}))
+    )
+    assert settings.encoder is settings.wrappers[0] is Local
+    written = parse_yaml(to_yaml(settings.as_dict()), "config.yaml")
+    name = f"{__name__}:{Local.__qualname__}"
+    sized = {"rllib_ugtc.settings.schema:Settings": {"size": [1, 2]}}
+    assert (written["encoder"], written["wrappers"]) == (name, [name, sized, "a.b:C", "a.b:D"])
+    assert resolve(written).as_dict() == written

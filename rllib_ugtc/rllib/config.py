@@ -19,7 +19,7 @@ from rllib_ugtc.rllib.hooks import HOOKS, RUNNER_HOOKS, hooks_set
 from rllib_ugtc.rllib.learner import UGTCLearner
 from rllib_ugtc.rllib.pipelines import CONNECTORS
 from rllib_ugtc.rllib.runner import ColumnarEnvRunner
-from rllib_ugtc.settings.resolve import ELSEWHERE, check_name, resolve
+from rllib_ugtc.settings.resolve import ELSEWHERE, check_name, merged, resolve, setting_of
 from rllib_ugtc.settings.schema import Settings, applies
 
 _SETTINGS = Settings.model_fields
@@ -98,8 +98,6 @@ class UGTCConfig(AlgorithmConfig):
     _rl_module = _builder("rl_module")
 
     def environment(self, env: Any = None, **values: Any) -> Self:
-        if isinstance(more := values.get("env_config"), dict):  # entries add up, as in RLlib
-            values["env_config"] = self.given.get("env_config", {}) | more
         return self._environment(**values, **({} if env is None else {"env": env}))
 
     def rl_module(self, *, model_config: Any = None, **values: Any) -> Self:
@@ -112,7 +110,11 @@ class UGTCConfig(AlgorithmConfig):
         return self._rl_module(**(model_config or {}), **values)
 
     def update_from_dict(self, config_dict: Mapping[str, Any]) -> Self:
+        own = {key: value for key, value in config_dict.items() if setting_of(key) in _SETTINGS}
+        self.given = merged(self.given, own)
         for key, value in config_dict.items():
+            if key in own:
+                continue
             name = self._translate_special_keys(key, warn_deprecated=False)
             if f"_{name}" in CONNECTORS:
                 name = f"_{name}"

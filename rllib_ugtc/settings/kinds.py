@@ -1,8 +1,9 @@
 """The types that settings have, each lenient about spelling and strict about meaning."""
 
+import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema
 
 from rllib_ugtc.settings.reading import number
 
@@ -24,8 +25,65 @@ Widths = Annotated[
     tuple[Annotated[Int, Field(ge=1, le=16_384)], ...], Listed, Field(min_length=1, max_length=32)
 ]
 
-Encoder = Any
-Wrappers = Annotated[tuple[Any, ...], Listed]
+# A class itself, or its name as module:Class. Nothing is imported here.
+type ClassRef = str | type
+# A wrapper, alone or as the one key of a mapping to its arguments.
+type Wrapper = ClassRef | dict[ClassRef, dict[str, Any]]
+
+
+def class_name(ref: ClassRef) -> str:
+    return ref if isinstance(ref, str) else f"{ref.__module__}:{ref.__qualname__}"
+
+
+def wrapper_parts(wrapper: Wrapper) -> tuple[ClassRef, dict[str, Any]]:
+    """An entry of `wrappers` as its class and its keyword arguments."""
+    return next(iter(wrapper.items())) if isinstance(wrapper, dict) else (wrapper, {})
+
+
+def _class_ref(value: Any, expected: str) -> ClassRef:
+    if isinstance(value, type):
+        return value
+    # The brackets are those of `<locals>`, in the saved name of a class made in a function.
+    pattern = r"([\w.-]+):([\w.<>]+)|([\w.]+)\.(\w+)"
+    if isinstance(value, str) and (match := re.fullmatch(pattern, value.strip())):
+        return ":".join(filter(None, match.groups()))
+    raise ValueError(f"must be {expected}")
+
+
+def _encoder(value: Any) -> ClassRef:
+    word = value.strip().lower() if isinstance(value, str) else None
+    if word == "cnn":
+        raise ValueError("is not available yet; give a torch module of your own, as module:Class")
+    if word == "mlp":
+        return word
+    return _class_ref(value, "mlp, a torch module's class, or its name as module:Class")
+
+
+def _wrapper(value: Any) -> Wrapper:
+    expected = "a list, each entry a class, module:Class or {module:Class: {arguments}}"
+    if not isinstance(value, dict):
+        return _class_ref(value, expected)
+    if len(value) == 1:
+        ((ref, arguments),) = value.items()
+        if arguments is None or arguments == {}:
+            return _class_ref(ref, expected)
+        if isinstance(arguments, dict) and all(isinstance(key, str) for key in arguments):
+            return {_class_ref(ref, expected): dict(arguments)}
+    raise ValueError(f"must be {expected}")
+
+
+def _wrappers(value: Any) -> tuple[Wrapper, ...]:
+    if value is None:
+        return ()
+    return tuple(map(_wrapper, value if isinstance(value, list | tuple) else [value]))
+
+
+Encoder = Annotated[
+    ClassRef, PlainValidator(_encoder), WithJsonSchema({"enum": ["mlp", "module:Class"]})
+]
+Wrappers = Annotated[
+    tuple[Wrapper, ...], PlainValidator(_wrappers), WithJsonSchema({"const": "list of classes"})
+]
 
 # A number, or points (when, value) joined by straight lines and held flat beyond both ends.
 # `when` is a count of env steps or, like "50%", a share of the budget.

@@ -12,6 +12,10 @@ from rllib_ugtc.settings.method import Method
 from rllib_ugtc.settings.reading import parse_yaml
 from rllib_ugtc.settings.schema import Settings, applies, owners
 
+# The settings that are mappings, whose entries can be given one by one.
+MAPPINGS = tuple(
+    name for name, field in Settings.model_fields.items() if isinstance(field.default, dict)
+)
 _FALSE = ("false", "f", "no", "n", "off", "0")  # as pydantic reads them
 
 # Names from stock RLlib and Stable-Baselines3 whose nearest spelling here would mislead.
@@ -84,15 +88,45 @@ def _meant(name: str, value: Any) -> Any:
 
 def setting_of(name: Any) -> Any:
     """`env_config.size` is one entry of the setting `env_config`."""
-    return "env_config" if str(name).startswith("env_config.") else name
+    head = str(name).partition(".")[0]
+    return head if head in MAPPINGS else name
 
 
-def _gathered(given: Mapping[str, Any]) -> dict[str, Any]:
-    whole = {name: value for name, value in given.items() if setting_of(name) == name}
-    entries = {name.partition(".")[2]: value for name, value in given.items() if name not in whole}
-    if entries and isinstance(whole.get("env_config", {}), dict):
-        whole["env_config"] = whole.get("env_config", {}) | entries
-    return whole
+def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """One mapping of whole settings, in which later layers win key by key, at any depth.
+
+    A dotted name, as `env_config.road.lanes`, sets one entry, and wins over the whole mapping in
+    its own layer. No layer is changed.
+    """
+    result: dict[str, Any] = {}
+    for layer in layers:
+        for name in sorted(layer, key=lambda name: str(name).count(".")):
+            setting, value = setting_of(name), layer[name]
+            if setting != name:
+                value = _nested(result.get(setting), name.partition(".")[2], value, name)
+            if setting in MAPPINGS:
+                value = _overlaid(result.get(setting, {}), {} if value is None else value)
+            result[setting] = value
+    return result
+
+
+def _overlaid(under: Any, over: Any) -> Any:
+    if not (isinstance(under, dict) and isinstance(over, dict)):
+        return over
+    return under | {key: _overlaid(under.get(key), value) for key, value in over.items()}
+
+
+def _nested(under: Any, path: str, value: Any, name: str) -> dict[Any, Any]:
+    """`value` at the dotted `path`, under the keys that `under` has already where they fit."""
+    if not isinstance(under, dict | None):
+        whole = name.removesuffix(f".{path}")
+        raise InputError(f"{name} names an entry of {whole}={under!r}, which is no mapping")
+    keys = {str(key): key for key in under or {}}
+    head, dot, rest = (path, "", "") if path in keys else path.partition(".")
+    if not head:
+        raise InputError(f"{name} has an empty key; write it as in env_config.size")
+    key = keys.get(head, head)
+    return {key: _nested((under or {}).get(key), rest, value, name) if dot else value}
 
 
 def reason_of(error: ValidationError) -> str:
@@ -109,7 +143,7 @@ def resolve(
         source = (sources or {}).get(str(name))
         return InputError(f"{source}: {message}" if source else str(message))
 
-    given = _gathered(given)
+    given = merged(given)
     name: Any = "method"
     try:
         method = Method.parse(given.get(name, Settings.model_fields[name].default))

@@ -19,7 +19,17 @@ from rllib_ugtc.core.specs import (
     WeightEstimator,
     pick,
 )
-from rllib_ugtc.settings.kinds import Encoder, Float, Int, Schedule, Widths, Wrappers, value_at
+from rllib_ugtc.settings.kinds import (
+    Encoder,
+    Float,
+    Int,
+    Schedule,
+    Widths,
+    Wrappers,
+    class_name,
+    value_at,
+    wrapper_parts,
+)
 from rllib_ugtc.settings.method import METHODS, Method
 from rllib_ugtc.settings.reading import plain
 
@@ -83,7 +93,7 @@ class Settings(BaseModel):
     normalize_returns: bool = setting(True, "Learning", "Critics predict standardised returns; off-policy, in units of the rewards' running size", role=Role.STRUCTURE)
 
     encoder: Encoder = setting("mlp", "Networks", "A torch module ahead of the hidden layers, as module:Class; mlp is none", role=Role.STRUCTURE)
-    encoder_config: dict[str, Any] = setting({}, "Networks", "Keyword arguments for the encoder")
+    encoder_config: dict[str, Any] = setting({}, "Networks", "Keyword arguments for the encoder", role=Role.STRUCTURE)
     fcnet_hiddens: Widths = setting((64, 64), "Networks", "Hidden layers of the actor, of Q networks, and of the critic but for UGTC's", role=Role.STRUCTURE)
     fcnet_activation: Activation = setting("tanh", "Networks", "Activation of all networks", role=Role.STRUCTURE)
     log_std_init: Float = setting(0.0, "Networks", "Initial log width of Box actions' noise, the bounds being ±1", "on_policy", ge=-20, le=5)
@@ -172,6 +182,11 @@ class Settings(BaseModel):
             raise ValueError(
                 f"gate_constant={self.gate_constant} needs gate=constant; set that too"
             )
+        if self.encoder_config and self.encoder == "mlp":
+            raise ValueError(
+                f"encoder_config={self.encoder_config} has no encoder to go to; set encoder to "
+                "module:Class, or size the plain network with fcnet_hiddens"
+            )
         if self.overlap_sampling and not self.num_env_runners:
             raise ValueError("overlap_sampling=true needs remote runners; raise num_env_runners")
         if isinstance(self.lr, dict) and isinstance(self.critic_lr, dict):
@@ -245,7 +260,13 @@ class Settings(BaseModel):
 
     def as_dict(self) -> dict[str, Any]:
         """This method's settings, as data that YAML can hold."""
-        return {name: plain(value) for name, value in self if applies(name, self.parts)}
+        wrappers = [
+            {class_name(ref): arguments} if arguments else class_name(ref)
+            for ref, arguments in map(wrapper_parts, self.wrappers)
+        ]
+        values = dict(self) | {"encoder": class_name(self.encoder), "wrappers": wrappers}
+        method = self.parts
+        return {name: plain(value) for name, value in values.items() if applies(name, method)}
 
 
 # Runs of format 1 were saved without these settings, and go on with the values that they had.
