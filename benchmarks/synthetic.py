@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from rllib_ugtc.core.advantages.estimators import Transitions
-from rllib_ugtc.core.algorithms.off_policy import OffPolicy
 from rllib_ugtc.core.algorithms.policy_gradient import PolicyGradient
+from rllib_ugtc.core.algorithms.sac import SAC
+from rllib_ugtc.core.algorithms.td3 import TD3
 from rllib_ugtc.core.data.rollout import Rollout
 from rllib_ugtc.core.models.actor_critic import Model
 from rllib_ugtc.core.models.q_model import QModel
@@ -56,7 +57,8 @@ class Exercise:
         given.ugtc = GateSpec() if "ugtc" in parts else None
         given.chain = pick(ChainSpec, given) if "lt" in parts else None
         given.kept_samples = 16 if "lt" in parts else 0
-        kind, trainer = (QModel, OffPolicy) if off_policy else (Model, PolicyGradient)
+        kind = QModel if off_policy else Model
+        trainer = {"ppo": PolicyGradient, "sac": SAC, "td3": TD3}[backbone]
         self.runner = kind(pick(ModelSpec, given))  # stays on the CPU, and is never trained
         self.model = kind(pick(ModelSpec, given)).to(device)
         self.trainer = trainer(self.model, pick(UpdateSpec, given))

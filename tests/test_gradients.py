@@ -11,7 +11,8 @@ from torch.testing import assert_close
 from rllib_ugtc.core.acceleration import kernels
 from rllib_ugtc.core.acceleration.kernels import Rounding
 from rllib_ugtc.core.distributions.gaussian import Categorical, Gaussian, StateDependentGaussian
-from rllib_ugtc.core.networks.mlp import StackedMLP, flatten
+from rllib_ugtc.core.networks.flat import flatten
+from rllib_ugtc.core.networks.mlp import StackedMLP
 from rllib_ugtc.core.specs import Activation
 
 WIDTH = 6

@@ -9,7 +9,8 @@ from scipy.special import logsumexp
 from scipy.stats import gmean, norm
 
 from rllib_ugtc.core.acceleration.data_parallel import ALONE
-from rllib_ugtc.core.networks.mlp import StackedMLP, flatten
+from rllib_ugtc.core.networks.flat import flatten
+from rllib_ugtc.core.networks.mlp import StackedMLP
 from rllib_ugtc.core.sgmcmc import importance
 from rllib_ugtc.core.sgmcmc.chain import Chain
 from rllib_ugtc.settings.resolve import resolve
@@ -30,7 +31,7 @@ def chain_of(estimator, **settings):
 
 
 def advance(chain, inputs, returns, lr=0.01, seed=0):
-    errors = returns - chain.network(inputs.T)[:, 0]
+    errors = returns - chain.network.predict(inputs.T)[:, 0]
     generator = torch.Generator().manual_seed(seed)
     return chain.advance(inputs, returns, errors, lr, generator)["chain_weight"]
 

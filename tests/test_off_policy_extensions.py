@@ -118,6 +118,6 @@ def test_a_backup_that_is_weighted_down_pulls_the_chain_less(doubted, settles_at
     emphasis = torch.tensor([1.0, doubted]).repeat(16)
     for seed in range(60):
         chain.advance(inputs, returns, returns, 0.01, seeded(seed), emphasis)
-    assert chain.network(inputs[:1].T).flatten().tolist() == pytest.approx(
+    assert chain.network.predict(inputs[:1].T).flatten().tolist() == pytest.approx(
         [settles_at] * 2, abs=0.05
     )

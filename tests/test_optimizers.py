@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from rllib_ugtc.core.algorithms.optimizers import Optimizer
-from rllib_ugtc.core.networks.mlp import Flat
+from rllib_ugtc.core.networks.flat import Flat
 
 REFERENCES = {
     "adam": partial(torch.optim.Adam, eps=1e-5),

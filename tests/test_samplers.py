@@ -11,7 +11,8 @@ import scipy.linalg
 import torch
 
 from rllib_ugtc.core.acceleration.data_parallel import ALONE
-from rllib_ugtc.core.networks.mlp import Flat, StackedMLP, flatten
+from rllib_ugtc.core.networks.flat import Flat, flatten
+from rllib_ugtc.core.networks.mlp import StackedMLP
 from rllib_ugtc.core.sgmcmc.chain import Chain
 from rllib_ugtc.core.sgmcmc.samplers import Sampler
 from rllib_ugtc.settings.resolve import resolve

@@ -33,9 +33,9 @@ class _Program(nn.Module):
         outputs = {"action": self._decode(actions)}
         if self.critics and isinstance(model, QModel):
             pairs = model.critic_inputs(model.points(observations, actions))
-            outputs["q_values"] = model.returns.restore(model.q.trace(pairs)[-1][:, 0]).T
+            outputs["q_values"] = model.returns.restore(model.q(pairs).outputs[:, 0]).T
         if self.critics and model.critics:
-            values = model.critics.network.trace(model.inputs(observations))[-1][:, 0]
+            values = model.critics.network(model.inputs(observations)).outputs[:, 0]
             outputs["values"] = model.returns.restore(values).T
             if isinstance(model.critics, GatedCritics):
                 outputs["gate"] = model.critics.gate(values)[0]

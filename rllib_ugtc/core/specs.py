@@ -1,6 +1,7 @@
 """Plain descriptions of what `core` builds. Their fields carry the names of the settings."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass, fields
 from typing import Any, Literal, get_args
 
 Activation = Literal["tanh", "relu", "elu"]
@@ -12,8 +13,15 @@ WeightEstimator = Literal["none", "monte_carlo", "kernel"]
 
 
 def pick[Spec](spec: type[Spec], source: object, **given: Any) -> Spec:
-    """Fill a spec from the attributes of the same names on `source`, but for those `given`."""
-    names = [field.name for field in fields(spec) if field.name not in given]  # type: ignore[arg-type]
+    """Fill a spec from the attributes of the same names on `source`, but for those `given`.
+
+    A field with a default keeps it where `source` has no such attribute.
+    """
+    names = [
+        field.name
+        for field in fields(spec)  # type: ignore[arg-type]
+        if field.name not in given and (field.default is MISSING or hasattr(source, field.name))
+    ]
     return spec(**{name: getattr(source, name) for name in names}, **given)
 
 
@@ -71,6 +79,9 @@ class ModelSpec:
     ugtc: GateSpec | None
     seed: int
     q: QSpec | None = None
+    observation_outliers: Outliers = "compress"
+    # Gives an `Encoder`; each number stands for other initial weights.
+    build_encoder: Callable[[int], Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -118,6 +129,7 @@ class UpdateSpec:
     replay: ReplaySpec | None = None
     bfloat16: bool = False
     split_ensemble: bool = False
+    target_kl: float | None = None
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,9 @@ from rllib_ugtc.core.acceleration.kernels import torch_threads
 from rllib_ugtc.core.algorithms.diagnostics import Diagnostics
 from rllib_ugtc.core.algorithms.off_policy import OffPolicy
 from rllib_ugtc.core.algorithms.policy_gradient import PolicyGradient
+from rllib_ugtc.core.algorithms.sac import SAC
+from rllib_ugtc.core.algorithms.td3 import TD3
+from rllib_ugtc.core.algorithms.trainer import Trainer
 from rllib_ugtc.core.data.replay import row_width
 from rllib_ugtc.core.models.q_model import QModel
 from rllib_ugtc.core.specs import UpdateSpec, pick
@@ -31,6 +34,12 @@ def check_gpu(settings: Settings) -> None:
             f"num_gpus_per_learner={share:g}, but torch finds no GPU on {socket.gethostname()}; "
             "set it to 0, or install a CUDA build of torch there"
         )
+
+
+def trainer_class(settings: Settings) -> type[Trainer]:
+    return {"ppo": PolicyGradient, "a2c": PolicyGradient, "sac": SAC}.get(
+        settings.parts.backbone, TD3
+    )
 
 
 @dataclass
@@ -51,7 +60,7 @@ class UGTCLearner(TorchLearner):
         spec = pick(UpdateSpec, self.settings)
         if spec.replay:
             check_replay_fits(self.settings, model, self._device)
-        self.trainer = (OffPolicy if spec.replay else PolicyGradient)(model, spec, parallel)
+        self.trainer = trainer_class(self.settings)(model, spec, parallel)
 
     def update(
         self,

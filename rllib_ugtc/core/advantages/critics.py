@@ -36,7 +36,7 @@ class Critics(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         """[features, batch] to [critics, batch]."""
-        return self.network(inputs)[:, 0]
+        return self.network.predict(inputs)[:, 0]
 
     def long_horizon[Rows: (Tensor, range)](self, per_critic: Rows) -> Rows:
         """The rows of the critics whose mean is the agent's value."""

@@ -1,30 +1,30 @@
-"""The off-policy update: SAC, and TD3 with DDPG as its special case."""
+"""The replay loop of the off-policy backbones. Each is a subclass that fills in its objective."""
 
-import copy
 import math
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rllib_ugtc.core import seeding
 from rllib_ugtc.core.acceleration.data_parallel import ALONE, DataParallel
-from rllib_ugtc.core.acceleration.graphs import Graphed
 from rllib_ugtc.core.acceleration.kernels import Rounding
-from rllib_ugtc.core.advantages.estimators import Estimate, ensemble_disagreement
+from rllib_ugtc.core.advantages.estimators import Estimate
 from rllib_ugtc.core.algorithms.diagnostics import Diagnostics, describe
+from rllib_ugtc.core.algorithms.losses import backup_weights
 from rllib_ugtc.core.algorithms.optimizers import Optimizer
+from rllib_ugtc.core.algorithms.q_head import EPSILON, QHead
 from rllib_ugtc.core.algorithms.replay_advantages import ReplayAdvantages
 from rllib_ugtc.core.algorithms.trainer import Trainer
 from rllib_ugtc.core.data.replay import Replay
 from rllib_ugtc.core.data.rollout import Rollout
-from rllib_ugtc.core.distributions.squashed import SquashedGaussian
 from rllib_ugtc.core.models.q_model import QModel
-from rllib_ugtc.core.networks.mlp import flatten
-from rllib_ugtc.core.sgmcmc.chain import Chain
+from rllib_ugtc.core.networks.encoder import behind
+from rllib_ugtc.core.networks.protocol import Network
 from rllib_ugtc.core.specs import Rates, UpdateSpec
 
 ROUND = 16  # updates whose data are drawn, and whose advantages are estimated, together
-EPSILON = 1e-8
 
 
 class OffPolicy(Trainer):
@@ -32,7 +32,7 @@ class OffPolicy(Trainer):
 
     model: QModel
     seen: Tensor  # env steps; on the CPU
-    sac: SquashedGaussian | None
+    q_loss_weight: int  # the Q networks' loss is this times half their mean squared error
 
     def __init__(self, model: QModel, spec: UpdateSpec, parallel: DataParallel = ALONE) -> None:
         super().__init__(model, spec, parallel)
@@ -44,44 +44,63 @@ class OffPolicy(Trainer):
             self.settings.replay_capacity, spec.total_envs, features, actions, self.device
         )
 
-        rest, self.advisor = self.flat, None
+        self.advisor = None
         if model.critics:
-            rest, own = self._without_last(rest, model.critics)
-            self.advisor = ReplayAdvantages(model.critics, own, spec, parallel)
-        actor, q = self._without_last(rest, model.q)
+            self.advisor = ReplayAdvantages(model.critics, self.flat, spec, parallel)
+        actor = self.flat.of(model.encoder, model.distribution, model.actor)
         self.actor_optimizer = Optimizer(spec.optimizer, actor, spec.grad_clip, EPSILON)
-        self.q_updater: Chain | Optimizer = (
-            Chain(model.q, q, spec.chain, parallel)
-            if spec.chain
-            else Optimizer(spec.optimizer, q, spec.grad_clip, EPSILON)
-        )
-
-        # SAC looks ahead with its own actor, and climbs the lowest Q. TD3 has a target actor too,
-        # and climbs the first Q.
-        stochastic = isinstance(model.distribution, SquashedGaussian)
-        vars(self)["sac"] = model.distribution if stochastic else None  # saved with the model
-        self.target_q = copy.deepcopy(model.q)
-        self.target_actor = None if self.sac else copy.deepcopy(model.actor)
-        self._targets = [(flatten(self.target_q.parameters()).values, q.values)]
-        if self.target_actor:
-            self._targets.append((flatten(self.target_actor.parameters()).values, actor.values))
-        self._q, self._target_q = (q.parts(self.batch_size) for q in (model.q, self.target_q))
-        self._climbed = self._q if self.sac else [model.q.member(0)]
+        self.q_head = head = QHead(model, self.flat, spec, parallel)
+        self._targets = [head.target]
+        # As submodules, these are saved.
+        self.q_updater, self.target_q = head.updater, head.target.head
+        self.target_q_encoder = head.target.encoder
+        self.q_encoder_optimizer = head.optimizer if spec.chain else None
+        vars(self)["_actor"] = behind(model.encoder, model.actor)  # and this is not
+        self._actor: Network
 
         self.register_buffer("seen", torch.tensor(0))
         self._lr = self.flat.values.new_zeros(())
         self._rounding = Rounding.ALL.allowed(spec.bfloat16)
-        graphed = parallel.size == 1
-        self._find_targets = Graphed(self._bellman_targets, graphed)
-        self._take_q_step = Graphed(self._q_step, graphed)
-        self._take_actor_step = Graphed(self._actor_step, graphed)
+        self._find_targets = self._graphed(self._bellman_targets)
+        self._take_q_step = self._graphed(self._q_step)
+        self._take_actor_step = self._graphed(self._actor_step)
+
+    def look_ahead(self, next_inputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The actions of the Bellman target and, if entropy counts, their log-probabilities."""
+        raise NotImplementedError
+
+    def climbed(self) -> list[Network]:
+        """The actor maximises the lowest of these networks' members."""
+        raise NotImplementedError
+
+    def alpha(self) -> Tensor:
+        """The weight of the entropy."""
+        return self._lr.new_zeros(())
+
+    def tune_alpha(self, log_probs: Tensor) -> None:
+        """Leave a gradient for the actor's optimiser."""
+
+    def entropy_value(self, observations: Tensor, generator: torch.Generator) -> Tensor | float:
+        """The part of Q, in reward units, that is the bonus for future entropy."""
+        return 0.0
+
+    def figures(self, entropy: Tensor | None) -> dict[str, Tensor]:
+        """The objective's own diagnostics."""
+        return {}
 
     @torch.inference_mode()
     def update(self, rollout: Rollout, rates: Rates, iteration: int) -> Diagnostics:
         self._remember()
         model, settings = self.model, self.settings
         rollout = rollout.to(self.device)
-        self.replay.add(rollout)
+        raw = model.observations.raw
+        self.replay.add(
+            replace(
+                rollout,
+                observations=raw(rollout.observations),
+                final_observations=raw(rollout.final_observations),
+            )
+        )
         self._normalize(rollout.observations[:-1].flatten(0, 1), rollout.steps.rewards.flatten())
 
         warm_up = model.q_spec.num_steps_sampled_before_learning_starts
@@ -108,8 +127,7 @@ class OffPolicy(Trainer):
             figures |= self._keep_evidence(
                 rollout, *self._rollout_values(rollout, streams[0]), iteration
             )
-        if self.sac:
-            figures["alpha"] = self.sac.log_alpha.exp()
+        figures |= self.figures(figures.pop("entropy", None))
         return describe(model.critics, model.returns.scale, estimate, **figures)
 
     def _round(
@@ -130,16 +148,14 @@ class OffPolicy(Trainer):
             )
             if self.settings.advantage_weight:
                 advice = list(columns.split(each, 1))
-        if isinstance(self.q_updater, Chain):  # it moves first; the actor follows the new sample
-            figures |= self._sample_q(self.q_updater, batches, noises, subsets, rates, generator)
+        if self.spec.chain:  # it moves first; the actor follows the new sample
+            figures |= self._sample_q(batches, noises, subsets, rates, generator)
         for index, (batch, noise, subset) in enumerate(zip(batches, noises, subsets, strict=True)):
-            if isinstance(self.q_updater, Optimizer):
+            if self.q_head.optimizer:
                 figures["qf_loss"] = self._take_q_step(batch, noise[0], subset)
             if index in acting:
                 step = self._take_actor_step(batch, noise[1], advice[acting.index(index)])
                 figures["q_mean"], figures["entropy"] = step
-        if not self.sac:
-            figures.pop("entropy", None)
         return estimate
 
     def draw(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
@@ -165,33 +181,21 @@ class OffPolicy(Trainer):
     ) -> tuple[Tensor, Tensor]:
         """r + gamma * (min Q'(s', a') - alpha * log pi(a' | s')), and every Q'(s', a')."""
         _, next_inputs, rewards, discounts = batch.split_with_sizes(self.widths)
-        outputs = (self.target_actor or self.model.actor).trace(next_inputs, self._rounding)[-1][0]
-        actions, log_probs, _ = self.model.distribution.draw(outputs, noise)
-        if not self.sac:
-            limit = self.settings.target_noise_clip
-            smoothing = (noise * self.settings.target_noise).clamp_(-limit, limit)
-            actions = actions.add_(smoothing).clamp_(-1, 1)
-        pairs = torch.cat([next_inputs, actions])
-        values = torch.cat([part.trace(pairs, self._rounding)[-1][:, 0] for part in self._target_q])
+        actions, log_probs = self.look_ahead(next_inputs, noise)
+        values = self.q_head.target_values(torch.cat([next_inputs, actions]))
         ahead = values.index_select(0, subset).amin(0)
-        if self.sac:
-            ahead.addcmul_(self.sac.log_alpha.exp(), log_probs, value=-1)
+        if log_probs is not None:
+            ahead.addcmul_(self.alpha(), log_probs, value=-1)
         return torch.addcmul(rewards, discounts, ahead), values
 
     def _q_step(self, batch: Tensor, noise: Tensor, subset: Tensor) -> Tensor:
-        assert isinstance(self.q_updater, Optimizer)
         batch, noise = self.parallel.share(batch), self.parallel.share(noise)
         targets, _ = self._bellman_targets(batch, noise, subset)
-        weight = (1 if self.sac else 2) / self.batch_size  # SAC's loss carries a half
-        pairs = batch[: self.widths[0]]
-        errors = torch.cat([q.regress(pairs, targets, weight, self._rounding) for q in self._q])
-        self.parallel.sum_(self.q_updater.flat.gradient)
-        self.q_updater.step(self._lr)
-        return errors.square()
+        weight = self.q_loss_weight / self.batch_size
+        return self.q_head.descend(batch[: self.widths[0]], targets, weight, self._lr)
 
     def _sample_q(
         self,
-        chain: Chain,
         batches: Tensor,
         noises: Tensor,
         subsets: Tensor,
@@ -201,14 +205,9 @@ class OffPolicy(Trainer):
         found = map(self._find_targets, batches, noises[:, 0], subsets, strict=False)
         table = torch.cat([torch.cat(pair) for pair in found], 1)  # a call reuses the last's memory
         targets, ahead = table[:1], table[1:]
-        inputs = batches[:, : self.widths[0]].mT.flatten(0, 1)
-        errors = targets[:, : self.batch_size] - self.model.q(batches[0, : self.widths[0]])[:, 0]
-        weights = None
-        if sharpness := self.settings.backup_sharpness:
-            weights = backup_weights(ahead, sharpness)
-        targets = targets.expand(self.model.q.members, -1)
-        figures = chain.advance(inputs, targets, errors, rates.critic_lr, generator, weights)
-        return figures | {"qf_loss": errors.square()}
+        sharpness, pairs = self.settings.backup_sharpness, batches[:, : self.widths[0]]
+        weights = backup_weights(ahead, sharpness) if sharpness else None
+        return self.q_head.sample(pairs, targets, weights, rates.critic_lr, generator)
 
     def _actor_step(self, batch: Tensor, noise: Tensor, advice: Tensor) -> tuple[Tensor, Tensor]:
         """One step on mean(alpha * log pi(a | s) - Q(s, a)), for the actor's own a, and under UGTC
@@ -217,35 +216,32 @@ class OffPolicy(Trainer):
         inputs, noise = self.parallel.share(batch)[: model.features], self.parallel.share(noise)
         count, advised = inputs.shape[1], self.parallel.share(advice)
         both = torch.cat([inputs, advised[: model.features]], 1) if len(advice) else inputs
-        actor = model.actor.trace(both, rounding)
-        outputs = actor[-1][0]
+        actor = self._actor.forward(both, rounding, train=True)
+        outputs = actor.outputs[0]
         actions, log_probs, backward = model.distribution.draw(outputs[:, :count], noise)
 
         pairs = torch.cat([inputs, actions])
-        traces = [part.trace(pairs, rounding) for part in self._climbed]
-        values = torch.cat([trace[-1] for trace in traces])
+        passes = [q.forward(pairs, rounding) for q in self.climbed()]
+        values = torch.cat([each.outputs for each in passes])
         lowest, which = values.min(0, keepdim=True)
-        at_values = torch.zeros_like(values).scatter_(0, which, -weight).chunk(len(traces))
-        each = zip(self._climbed, traces, at_values, strict=True)
-        slopes = [q.input_gradient(trace, at, model.features, rounding) for q, trace, at in each]
-        alpha = self.sac.log_alpha.exp() if self.sac else self._lr.new_zeros(())
-        at_outputs = backward(sum(slopes[1:], slopes[0]), alpha * weight)
+        at_values = torch.zeros_like(values).scatter_(0, which, -weight).chunk(len(passes))
+        slopes: list[Any] = [
+            q.pullback(at, model.features) for q, at in zip(passes, at_values, strict=True)
+        ]
+        at_outputs = backward(sum(slopes[1:], slopes[0]), self.alpha() * weight)
         if len(advice):
             size = lowest.abs().sum() * weight
             self.parallel.sum_(size)
             pull = advised[-1] * (size * (-self.settings.advantage_weight / advice.shape[1]))
             toward = model.distribution.toward(outputs[:, count:], advised[model.features : -1])
             at_outputs = torch.cat([at_outputs, toward * pull], 1)
-        model.actor.backward(actor, at_outputs[None], rounding)
-        if self.sac:  # alpha rises while the entropy is below its target
-            target = self.settings.target_entropy
-            shortfall = log_probs + (-self.sac.dimensions if target is None else target)
-            torch.mul(shortfall.sum(), -weight, out=self.sac.log_alpha.grad)
+        actor.pullback(at_outputs[None])
+        self.tune_alpha(log_probs)
 
         self.parallel.sum_(self.actor_optimizer.flat.gradient)
         self.actor_optimizer.step(self._lr)
-        for target_values, values in self._targets:
-            target_values.lerp_(values, self.settings.tau)
+        for target in self._targets:
+            target.follow(self.settings.tau)
         return model.returns.restore(lowest), -log_probs
 
     def _rollout_values(
@@ -260,15 +256,7 @@ class OffPolicy(Trainer):
             math.prod(observations.shape[:2]),
         )
         along = values[:cells].view(observations.shape[:2])
-        finals, gamma = values[cells:], model.spec.gamma
-        if self.sac and gamma < 1 and len(finals):  # the ledger counts rewards, and no entropy
-            outputs, _ = model.policy(model.inputs(observations.flatten(0, 1)))
-            noise = torch.randn(self.sac.dimensions, cells, generator=generator).to(self.device)
-            bonus = -self.sac.draw(outputs, noise)[1].mean() * self.sac.log_alpha.exp()
-            finals = finals - model.returns.scale * bonus * gamma / (1 - gamma)
+        finals = values[cells:]
+        if len(finals):  # the return table counts rewards, and no entropy
+            finals = finals - self.entropy_value(observations.flatten(0, 1), generator)
         return along[:-1], rollout.reached(along, finals)
-
-
-def backup_weights(values: Tensor, sharpness: float) -> Tensor:
-    """SUNRISE (Lee et al., 2021): from 1 where the targets [networks, n] agree, down to a half."""
-    return torch.sigmoid(-sharpness * ensemble_disagreement(values)) + 0.5

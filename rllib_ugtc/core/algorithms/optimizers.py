@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from rllib_ugtc.core.networks.mlp import Flat
+from rllib_ugtc.core.networks.flat import Flat
 from rllib_ugtc.core.specs import OptimizerName
 
 

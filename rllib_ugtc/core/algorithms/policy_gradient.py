@@ -1,6 +1,7 @@
 """The on-policy update: PPO, with A2C as its one-epoch, unclipped case."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,20 +14,24 @@ from rllib_ugtc.core.acceleration.graphs import Graphed
 from rllib_ugtc.core.acceleration.kernels import Rounding
 from rllib_ugtc.core.advantages.estimators import Estimate
 from rllib_ugtc.core.algorithms.diagnostics import Diagnostics, describe
+from rllib_ugtc.core.algorithms.losses import approximate_kl, clipped_surrogate
 from rllib_ugtc.core.algorithms.optimizers import Optimizer
 from rllib_ugtc.core.algorithms.trainer import Trainer
 from rllib_ugtc.core.data.rollout import Rollout
 from rllib_ugtc.core.models.actor_critic import Model
+from rllib_ugtc.core.networks.encoder import encode
 from rllib_ugtc.core.sgmcmc.chain import Chain
 from rllib_ugtc.core.specs import Rates, UpdateSpec
 
 
 class _Step(NamedTuple):
-    """What a minibatch step leaves behind for the diagnostics."""
+    """What a minibatch step leaves behind for the diagnostics and the encoder."""
 
-    actor: list[Tensor]
+    outputs: Tensor
+    latent: Tensor
     log_ratio: Tensor
     surrogate: Tensor
+    at_features: Tensor | None  # the loss's gradient, for an encoder
 
 
 class PolicyGradient(Trainer):
@@ -35,20 +40,21 @@ class PolicyGradient(Trainer):
     def __init__(self, model: Model, spec: UpdateSpec, parallel: DataParallel = ALONE) -> None:
         super().__init__(model, spec, parallel)
         self.chain: Chain | None = None
-        optimized = self.flat
+        critics = model.critics.network
         if spec.chain:
-            optimized, sampled = self._without_last(self.flat, model.critics)
-            self.chain = Chain(model.critics.network, sampled, spec.chain, parallel)
+            self.chain = Chain(critics, self.flat.of(critics), spec.chain, parallel)
+        actor = model.encoder, model.distribution, model.actor
+        optimized = self.flat.of(*actor) if self.chain else self.flat
         self.optimizer = Optimizer(spec.optimizer, optimized, spec.grad_clip)
         # A rounded forward pass would blur the ratios of a narrow policy, or narrow intervals.
-        critics = Rounding.GRADIENTS if spec.kept_samples else Rounding.ALL
+        rounding = Rounding.GRADIENTS if spec.kept_samples else Rounding.ALL
         self._actor_rounding = Rounding.GRADIENTS.allowed(spec.bfloat16)
-        self._critic_rounding = critics.allowed(spec.bfloat16)
+        self._critic_rounding = rounding.allowed(spec.bfloat16)
         # These stay in place from one update to the next, as `Graphed` needs.
         self._rates = self.flat.values.new_zeros(4)
         self._lr, self._low, self._high, self._entropy_coeff = self._rates
         self._inputs = self._columns = self.flat.values.new_zeros(0)
-        self._take_step = Graphed(self._step)
+        self._take_step: Callable[[Tensor], _Step]
 
     @torch.inference_mode()
     def update(self, rollout: Rollout, rates: Rates, iteration: int) -> Diagnostics:
@@ -70,7 +76,8 @@ class PolicyGradient(Trainer):
         if self.chain:  # it moves first, and the actor follows the new sample
             targets = model.returns.standardize(foretold.targets).flatten(1)
             errors = (foretold.targets - foretold.values).flatten(1) / unit
-            figures = self.chain.advance(inputs.T, targets, errors, rates.critic_lr, generator)
+            features = encode(model.encoder, inputs).T
+            figures = self.chain.advance(features, targets, errors, rates.critic_lr, generator)
             values = model.rollout_values(rollout)
             estimate = model.estimate(rollout, generator, values)
         self._load(inputs, rollout, estimate, rates)
@@ -91,9 +98,9 @@ class PolicyGradient(Trainer):
             replace(estimate, values=foretold.values, targets=foretold.targets),
             **figures,
             policy_loss=-last.surrogate,
-            entropy=model.distribution.entropy(last.actor[-1][0], last.actor[-2][0]),
-            approx_kl=(change := last.log_ratio.expm1()) - last.log_ratio,
-            clip_fraction=(change.abs() > self._high - 1).float(),
+            entropy=model.distribution.entropy(last.outputs, last.latent),
+            approx_kl=approximate_kl(last.log_ratio),
+            clip_fraction=(last.log_ratio.expm1().abs() > self._high - 1).float(),
         )
 
     def _load(self, inputs: Tensor, rollout: Rollout, estimate: Estimate, rates: Rates) -> None:
@@ -114,41 +121,53 @@ class PolicyGradient(Trainer):
         if self._inputs.shape != inputs.T.shape:
             self._inputs = inputs.new_empty(inputs.T.shape)
             self._columns = inputs.new_empty(len(advantages), sum(self._rows))
-            # A collective call is left out of graphs: it would tie the learners' captures together.
-            self._take_step = Graphed(self._step, enabled=self.parallel.size == 1)
+            self._take_step = self._graphed(self._step)
+            # Behind an encoder the heads, which are ours, can still be replayed.
+            self._find_gradients = Graphed(self._gradients, enabled=self.model.encoder is not None)
         self._inputs.copy_(inputs.T)
         self._columns.copy_(torch.cat(rows).T)
         clip = math.inf if rates.clip_param is None else rates.clip_param
         self._rates.copy_(torch.tensor([rates.lr, 1 - clip, 1 + clip, rates.entropy_coeff]))
 
     def _step(self, minibatch: Tensor) -> _Step:
-        """One gradient step on the mean over the minibatch of
-
-            -min(ratio * A, clip(ratio) * A) - entropy_coeff * H + vf_loss_coeff * sum (V - R)^2
-
-        where the sum is over the critics, unless a chain moves them.
-        """
-        model, weight = self.model, 1 / len(minibatch)
-        mine = self.parallel.share(minibatch)
+        encoder, mine = self.model.encoder, self.parallel.share(minibatch)
         inputs = self._inputs.index_select(0, mine).T
-        columns = self._columns.index_select(0, mine).T.contiguous()
-        advantages, old_log_probs, actions, targets, *shares = columns.split_with_sizes(self._rows)
-
-        actor = model.actor.trace(inputs)
-        log_probs, backward = model.distribution.log_prob(actor[-1][0], actor[-2][0], actions)
-        log_ratio = log_probs - old_log_probs
-        ratio = log_ratio.exp()
-        gain = ratio * advantages
-        clipped = ratio.clamp_(self._low, self._high).mul_(advantages)
-        at_log_probs = gain.masked_fill(gain > clipped, 0).mul_(-weight)
-        at_outputs = backward(at_log_probs, self._entropy_coeff * -weight)
-        model.actor.backward(actor, at_outputs[None], self._actor_rounding)
-
-        if self.spec.chain is None:
-            emphasis = 2 * self.spec.vf_loss_coeff * weight
-            weights = shares[0][:, None] * emphasis if shares else emphasis
-            model.critics.network.regress(inputs, targets, weights, self._critic_rounding)
-
+        if encoder:
+            encoded = encoder.forward(inputs, train=True)
+            step = self._find_gradients(minibatch, encoded.outputs[0])
+            assert step.at_features is not None
+            encoded.pullback(step.at_features[None])
+        else:
+            step = self._gradients(minibatch, inputs)
         self.parallel.sum_(self.optimizer.flat.gradient)
         self.optimizer.step(self._lr)
-        return _Step(actor, log_ratio, torch.minimum(gain, clipped))
+        return step
+
+    def _gradients(self, minibatch: Tensor, features: Tensor) -> _Step:
+        """Of the mean over the minibatch of
+
+            -surrogate - entropy_coeff * H + vf_loss_coeff * sum (V - R)^2
+
+        where the sum is over the critics. If a chain moves those, that term trains only an encoder.
+        """
+        model, weight, mine = self.model, 1 / len(minibatch), self.parallel.share(minibatch)
+        columns = self._columns.index_select(0, mine).T.contiguous()
+        advantages, old_log_probs, actions, targets, *shares = columns.split_with_sizes(self._rows)
+        inputs_from = 0 if model.encoder else None
+
+        outputs, latent, pullback = model.actor.forward(features, self._actor_rounding, train=True)
+        log_probs, backward = model.distribution.log_prob(outputs[0], latent[0], actions)
+        log_ratio = log_probs - old_log_probs
+        surrogate, slope = clipped_surrogate(log_ratio, advantages, self._low, self._high)
+        at_outputs = backward(slope.mul_(-weight), self._entropy_coeff * -weight)
+        at_features = pullback(at_outputs[None], inputs_from)
+
+        if self.chain is None or model.encoder:
+            emphasis = 2 * self.spec.vf_loss_coeff * weight
+            weights = shares[0][:, None] * emphasis if shares else emphasis
+            _, from_critics = model.critics.network.regress(
+                features, targets, weights, self._critic_rounding, inputs_from
+            )
+            if at_features is not None and from_critics is not None:
+                at_features += from_critics
+        return _Step(outputs[0], latent[0], log_ratio, surrogate, at_features)

@@ -12,9 +12,12 @@ from rllib_ugtc.core.acceleration.kernels import Rounding
 from rllib_ugtc.core.advantages.critics import GatedCritics
 from rllib_ugtc.core.advantages.estimators import Estimate
 from rllib_ugtc.core.algorithms.optimizers import Optimizer
+from rllib_ugtc.core.algorithms.trainer import critic_updater
 from rllib_ugtc.core.data.replay import Replay
 from rllib_ugtc.core.models.q_model import QModel
-from rllib_ugtc.core.networks.mlp import Flat, StackedMLP
+from rllib_ugtc.core.networks.encoder import encode
+from rllib_ugtc.core.networks.flat import Flat
+from rllib_ugtc.core.networks.mlp import StackedMLP
 from rllib_ugtc.core.sgmcmc.chain import Chain
 from rllib_ugtc.core.specs import Rates, UpdateSpec
 
@@ -27,18 +30,14 @@ class Advice(NamedTuple):
 
 
 class ReplayAdvantages(nn.Module):
-    """Trains the value critics, whose parameters are `flat`, on the windows that it draws."""
+    """Trains the value critics, whose parameters lie in `flat`, on the windows that it draws."""
 
     def __init__(
         self, critics: GatedCritics, flat: Flat, spec: UpdateSpec, parallel: DataParallel
     ) -> None:
         super().__init__()
         self.spec, self.parallel = spec, parallel
-        self.updater: Chain | Optimizer = (
-            Chain(critics.network, flat, spec.chain, parallel)
-            if spec.chain
-            else Optimizer(spec.optimizer, flat, spec.grad_clip)
-        )
+        self.updater = critic_updater(critics.network, flat, spec, parallel)
         self._take_step = Graphed(partial(self._step, critics.network), parallel.size == 1)
 
     def advise(
@@ -51,7 +50,8 @@ class ReplayAdvantages(nn.Module):
         # Within a window each step leads to the next, so only its last needs a value of its own.
         last = windows.next_observations[-1]
         inputs = model.inputs(torch.cat([windows.observations.flatten(0, 1), last]))
-        values = model.returns.restore(critics(inputs)).view(-1, length + 1, len(last))
+        features = encode(model.q_encoder, inputs)
+        values = model.returns.restore(critics(features)).view(-1, length + 1, len(last))
         ends = windows.steps.terminated | windows.steps.truncated
         next_values = torch.where(ends, values[:, -1:], values[:, 1:])
         gamma, unit = model.spec.gamma, model.returns.scale
@@ -63,7 +63,9 @@ class ReplayAdvantages(nn.Module):
         chosen = places[order % real.sum()]
         estimate = Estimate(*(part.flatten(-2)[..., None, chosen] for part in vars(whole).values()))
         inputs = inputs[:, chosen]
-        self._fit(model, inputs, estimate, rates, generator)
+        self._fit(
+            model, features[:, chosen] if model.q_encoder else inputs, estimate, rates, generator
+        )
 
         advantages = estimate.advantages / unit
         advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)

@@ -1,6 +1,7 @@
 """What the on-policy and the off-policy update share."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -8,44 +9,66 @@ from torch import Tensor, nn
 from rllib_ugtc.core.acceleration.data_parallel import DataParallel
 from rllib_ugtc.core.acceleration.graphs import Graphed
 from rllib_ugtc.core.algorithms.diagnostics import Diagnostics
+from rllib_ugtc.core.algorithms.optimizers import Optimizer
 from rllib_ugtc.core.data.rollout import Rollout
 from rllib_ugtc.core.intervals.beliefs import Evidence
 from rllib_ugtc.core.intervals.return_table import Bookkeeper
-from rllib_ugtc.core.models.policy import Policy
-from rllib_ugtc.core.networks.mlp import Flat, flatten
+from rllib_ugtc.core.models.value_model import ValueModel
+from rllib_ugtc.core.networks.encoder import Encoder, trained_parameters
+from rllib_ugtc.core.networks.flat import Flat, flatten
+from rllib_ugtc.core.networks.mlp import StackedMLP
+from rllib_ugtc.core.sgmcmc.chain import Chain
 from rllib_ugtc.core.specs import Rates, UpdateSpec
 
 _LATER = ("evidence.", "bookkeeper.")  # written only once the weights have passed their check
 
 
+def critic_updater(
+    network: StackedMLP,
+    flat: Flat,
+    spec: UpdateSpec,
+    parallel: DataParallel,
+    epsilon: float = 1e-5,
+    encoder: Encoder | None = None,
+) -> Chain | Optimizer:
+    """Chains for these critics or, if the method has none, an optimiser for their encoder too."""
+    if spec.chain:
+        return Chain(network, flat.of(network), spec.chain, parallel)
+    return Optimizer(spec.optimizer, flat.of(encoder, network), spec.grad_clip, epsilon)
+
+
 class Trainer(nn.Module):
     """Trains a model, on the device where it is. `state_dict()` is what training adds to it."""
 
-    model: Policy
+    model: ValueModel
+    evidence_gamma: Tensor  # the discount of the evidence's returns; on the CPU
 
-    def __init__(self, model: Policy, spec: UpdateSpec, parallel: DataParallel) -> None:
+    def __init__(self, model: ValueModel, spec: UpdateSpec, parallel: DataParallel) -> None:
         super().__init__()
         vars(self)["model"] = model  # not a submodule: its weights are saved apart
         self.spec, self.parallel = spec, parallel
-        self.flat = flatten(model.parameters())
+        self.flat = flatten(trained_parameters(model))
         self.device = self.flat.values.device
         self._live: list[Tensor] = []
         self._normalize = Graphed(self._update_normalizers, self.device.type == "cpu")
         self.evidence: Evidence | None = None
         if spec.kept_samples:
             self.evidence = Evidence(model, spec.kept_samples).to(self.device)
-            self.bookkeeper = Bookkeeper(
-                self.evidence.ledger, spec.total_envs, model.actor.sizes[0]
-            ).to(self.device)
+            self.bookkeeper = Bookkeeper(self.evidence.ledger, spec.total_envs, model.features).to(
+                self.device
+            )
+            self.register_buffer(
+                "evidence_gamma", torch.tensor(model.spec.gamma, dtype=torch.float64)
+            )
 
     def update(self, rollout: Rollout, rates: Rates, iteration: int) -> Diagnostics:
         """Learn from one rollout. All randomness follows from the seed and `iteration`."""
         raise NotImplementedError
 
-    @staticmethod
-    def _without_last(flat: Flat, module: nn.Module) -> tuple[Flat, Flat]:
-        """A buffer, split before the parameters of `module`, which are its last."""
-        return flat.split(-sum(parameter.numel() for parameter in module.parameters()))
+    def _graphed[Result](self, step: Callable[..., Result]) -> Graphed[Result]:
+        """A collective call is left out of graphs, as it would tie the learners' captures together,
+        and so is an encoder's code."""
+        return Graphed(step, enabled=self.parallel.size == 1 and self.model.encoder is None)
 
     def _update_normalizers(self, observations: Tensor, returns: Tensor) -> None:
         self.model.observations.update(observations)
@@ -75,6 +98,10 @@ class Trainer(nn.Module):
         """`values` and `next_values` are the agent's, [T, N]. Gives the pool's diagnostics."""
         assert self.evidence
         model, pool = self.model, self.evidence.pool
+        if self.evidence_gamma != model.spec.gamma:  # as population-based training may have it
+            self.evidence.clear()
+            self.bookkeeper.owed.zero_()
+            self.evidence_gamma.fill_(model.spec.gamma)
         points = model.points(
             rollout.observations[:-1].flatten(0, 1), rollout.actions.flatten(0, 1)
         )

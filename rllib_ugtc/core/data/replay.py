@@ -8,6 +8,8 @@ from torch import Tensor
 from rllib_ugtc.core.advantages.estimators import Transitions
 from rllib_ugtc.core.data.rollout import Rollout
 
+FAR = 1000  # times a feature's median deviation
+
 
 class Sample(NamedTuple):
     """Transitions with any leading shape. Observations are raw."""
@@ -22,8 +24,20 @@ def row_width(features: int, actions: int) -> int:
     return 2 * features + actions + 3
 
 
+def _origin(observations: Tensor) -> Tensor | None:
+    middle = observations.median(0).values
+    far = middle.abs() > FAR * (observations - middle).abs().median(0).values
+    # A constant that float32 holds with room to spare, such as a one-hot's 1, needs none.
+    far &= (middle.abs() > FAR) | (middle != middle.float())
+    return middle * far if observations.dtype == torch.float64 and far.any() else None
+
+
 class Replay:
-    """Rows are [time, env, numbers], so that a window is a run of one env's rows."""
+    """Rows are [time, env, numbers], so that a window is a run of one env's rows.
+
+    They are float32. A feature that lies so far from 0 that this would blur it is stored as its
+    distance from an `origin`, which the first rollout sets.
+    """
 
     def __init__(
         self, capacity: int, envs: int, features: int, actions: int, device: torch.device
@@ -32,19 +46,26 @@ class Replay:
         length = -(-capacity // envs)
         self.rows = torch.empty(length, envs, row_width(features, actions), device=device)
         self.written = 0  # steps of each env, ever
+        self.origin: Tensor | None = None
 
     @property
     def held(self) -> int:
         return min(self.written, len(self.rows))
 
     def add(self, rollout: Rollout) -> None:
-        steps, observations, length = rollout.steps, rollout.observations, len(self.rows)
+        steps, length = rollout.steps, len(self.rows)
+        observations, finals = rollout.observations, rollout.final_observations
+        if not self.written:
+            self.origin = _origin(observations.flatten(0, 1))
+        if self.origin is not None:
+            observations, finals = observations - self.origin, finals - self.origin
+        observations, finals = observations.float(), finals.float()
         if self.written:  # episodes start afresh when a runner is replaced
             newest = self.rows[(self.written - 1) % length]
-            before = self._sample(newest)
-            broken = (before.next_observations != observations[0]).any(1) & ~before.steps.terminated
+            _, _, reached, _, terminated, _ = newest.split_with_sizes(self.widths, -1)
+            broken = (reached != observations[0]).any(1) & (terminated[:, 0] == 0)
             newest[:, -1].masked_fill_(broken, 1)
-        reached = rollout.reached(observations.permute(2, 0, 1), rollout.final_observations.T)
+        reached = rollout.reached(observations.permute(2, 0, 1), finals.T)
         flags = torch.stack([steps.rewards, steps.terminated, steps.truncated], -1)
         rows = torch.cat([observations[:-1], rollout.actions, reached.permute(1, 2, 0), flags], -1)
         times = torch.arange(self.written, self.written + len(rows), device=rows.device)
@@ -77,11 +98,13 @@ class Replay:
         return self._sample(rows.gather(0, last[..., None].expand_as(rows))), real
 
     def state(self) -> dict[str, Tensor]:
-        return {"rows": self.rows[: self.held], "written": torch.tensor(self.written)}
+        origin = {} if self.origin is None else {"origin": self.origin}
+        return {"rows": self.rows[: self.held], "written": torch.tensor(self.written)} | origin
 
     def load(self, state: dict[str, Tensor]) -> None:
         """Into a ring of another capacity, the newest rows go, in order."""
         rows, self.written = state["rows"], int(state["written"])
+        self.origin = state["origin"].to(self.rows.device, copy=True) if "origin" in state else None
         if len(rows) != self.held:
             rows = rows.roll(-self.written % len(rows), 0)[-len(self.rows) :]
             self.written = len(rows)
@@ -89,6 +112,8 @@ class Replay:
 
     def _sample(self, rows: Tensor) -> Sample:
         observations, actions, reached, *flags = rows.split_with_sizes(self.widths, -1)
+        if self.origin is not None:
+            observations, reached = observations + self.origin, reached + self.origin
         rewards, terminated, truncated = (flag[..., 0] for flag in flags)
         return Sample(
             observations, actions, reached, Transitions(rewards, terminated > 0, truncated > 0)

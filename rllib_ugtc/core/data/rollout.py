@@ -35,7 +35,8 @@ class Rollout:
         if self.observations.device == device:
             return self
         flat: list[Tensor] = []
-        map_columns(lambda _, column: flat.append(column.flatten().float()), self)
+        widest = self.observations.dtype
+        map_columns(lambda _, column: flat.append(column.flatten().to(widest)), self)
         parts = iter(torch.cat(flat).to(device, non_blocking=True).split(list(map(len, flat))))
         return map_columns(lambda _, like: next(parts).view(like.shape).to(like.dtype), self)
 

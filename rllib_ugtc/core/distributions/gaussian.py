@@ -1,84 +1,16 @@
-"""Action distributions on top of the actor, with their gradients written out.
-
-Shapes: `outputs` [size, batch] and `latent` [width, batch] are the actor's last two layers;
-`actions` is [dimensions, batch].
-"""
+"""Continuous actions of on-policy actors."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-# Takes the loss's gradient at each log-probability [batch] and at each entropy (one number).
-# Returns its gradient at `outputs`, and overwrites `.grad` of the distribution's own parameters.
-Backward = Callable[[Tensor, Tensor], Tensor]
+from rllib_ugtc.core.distributions.base import Backward, Distribution
+from rllib_ugtc.core.specs import ModelSpec
 
 _LOG_2PI = math.log(2 * math.pi)
-
-
-class Distribution(nn.Module):
-    size: int
-
-    def noise(self, steps: int, envs: int, generator: torch.Generator | None) -> Iterator[Tensor]:
-        """The randomness of each step of a rollout, drawn in as few calls as may be."""
-        raise NotImplementedError
-
-    def sample(self, outputs: Tensor, latent: Tensor, noise: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def mode(self, outputs: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def entropy(self, outputs: Tensor, latent: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def log_prob(self, outputs: Tensor, latent: Tensor, actions: Tensor) -> tuple[Tensor, Backward]:
-        raise NotImplementedError
-
-
-class Categorical(Distribution):
-    """One independent choice per dimension. Shorter lists of options are padded and masked."""
-
-    mask: Tensor
-
-    def __init__(self, choices: Sequence[int]) -> None:
-        super().__init__()
-        self.shape = (len(choices), max(choices))
-        self.size = math.prod(self.shape)
-        self.padded = min(choices) < max(choices)
-        padding = torch.arange(max(choices)) >= torch.tensor(choices)[:, None]
-        self.register_buffer("mask", padding[..., None] * -1e30, persistent=False)
-
-    def logits(self, outputs: Tensor) -> Tensor:
-        logits = outputs.view(*self.shape, outputs.shape[1])
-        return logits + self.mask if self.padded else logits
-
-    def noise(self, steps: int, envs: int, generator: torch.Generator | None) -> Iterator[Tensor]:
-        uniform = torch.rand(steps, *self.shape, envs, generator=generator).clamp_min_(1e-20)
-        return iter(uniform.log_().neg_().log_().neg_())  # Gumbel: its argmax is a draw
-
-    def sample(self, outputs: Tensor, latent: Tensor, noise: Tensor) -> Tensor:
-        return (self.logits(outputs) + noise).argmax(1)
-
-    def mode(self, outputs: Tensor) -> Tensor:
-        return self.logits(outputs).argmax(1)
-
-    def entropy(self, outputs: Tensor, latent: Tensor) -> Tensor:
-        logs = self.logits(outputs).log_softmax(1)
-        return -(logs.exp() * logs).sum((0, 1))
-
-    def log_prob(self, outputs: Tensor, latent: Tensor, actions: Tensor) -> tuple[Tensor, Backward]:
-        logs = self.logits(outputs).log_softmax(1)
-        chosen = actions.long()[:, None]
-
-        def backward(at_log_prob: Tensor, at_entropy: Tensor) -> Tensor:
-            probs = logs.exp()
-            surprise = (probs * logs).sum(1, keepdim=True) - logs
-            gradient = surprise.mul_(at_entropy).sub_(at_log_prob).mul_(probs)
-            return gradient.scatter_add_(1, chosen, at_log_prob.expand_as(chosen)).view_as(outputs)
-
-        return logs.gather(1, chosen).sum((0, 1)), backward
 
 
 class Gaussian(Distribution):
@@ -88,6 +20,10 @@ class Gaussian(Distribution):
         super().__init__()
         self.size = size
         self.log_std = nn.Parameter(torch.full((size, width), log_std))
+
+    @classmethod
+    def suiting(cls, spec: ModelSpec) -> Self | None:
+        return cls(spec.action_size, spec.log_std_init)
 
     def variance(self, latent: Tensor) -> tuple[Tensor, Callable[[Tensor], object]]:
         """The variance, and a function that carries a gradient at its log back to `log_std`."""
@@ -133,6 +69,11 @@ class StateDependentGaussian(Gaussian):
     def __init__(self, size: int, log_std: float, width: int, hold: int) -> None:
         super().__init__(size, log_std, width)
         self.hold = hold
+
+    @classmethod
+    def suiting(cls, spec: ModelSpec) -> Self | None:
+        width, hold = spec.fcnet_hiddens[-1], spec.sde_sample_freq
+        return cls(spec.action_size, spec.log_std_init, width, hold) if spec.use_sde else None
 
     def variance(self, latent: Tensor) -> tuple[Tensor, Callable[[Tensor], object]]:
         weights, energy = (2 * self.log_std).exp(), latent.detach().square()

@@ -1,4 +1,4 @@
-"""Off-policy actors, whose actions lie within ±1. Shapes are those of `distributions`."""
+"""Off-policy actors, whose actions lie within ±1. Shapes are those of `base`."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from rllib_ugtc.core.distributions.gaussian import Distribution
+from rllib_ugtc.core.distributions.base import Distribution
 
 # Takes the loss's gradient at the actions, and at each log-probability (one number).
 Backward = Callable[[Tensor, Tensor], Tensor]

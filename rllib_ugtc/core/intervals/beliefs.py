@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from rllib_ugtc.core.intervals.pool import Pool
 from rllib_ugtc.core.intervals.return_table import ReturnTable, nearest
-from rllib_ugtc.core.models.policy import Policy
+from rllib_ugtc.core.models.value_model import ValueModel
 
 MIN_BLOCKS = 3
 GROUPS = 4
@@ -33,10 +33,15 @@ POOLED_BLOCKS = 20
 class Evidence(nn.Module):
     """What a run keeps for its intervals."""
 
-    def __init__(self, model: Policy, pool_size: int) -> None:
+    def __init__(self, model: ValueModel, pool_size: int) -> None:
         super().__init__()
         self.pool = Pool(model, pool_size)
-        self.ledger = ReturnTable(model.value_networks()[0].sizes[0])
+        self.ledger = ReturnTable(model.point_size, model.observations.shift.dtype)
+
+    def clear(self) -> None:
+        self.pool.drawn_at.zero_()
+        for table in self.ledger.buffers():
+            table.zero_()
 
     def suffices(self) -> bool:
         return len(self.ledger.recent_blocks()) >= MIN_BLOCKS
@@ -130,7 +135,7 @@ def _inflation(
 class Beliefs:
     """Means and standard deviations of values, for evidence that no longer changes."""
 
-    def __init__(self, model: Policy, evidence: Evidence, population: int) -> None:
+    def __init__(self, model: ValueModel, evidence: Evidence, population: int) -> None:
         self.model, self.pool, ledger = model, evidence.pool, evidence.ledger
         blocks = ledger.recent_blocks()
         cells = ledger.visits[blocks].sum(0) > 0

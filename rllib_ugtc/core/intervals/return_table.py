@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rllib_ugtc.core.advantages.estimators import discounted_sums, gae
 from rllib_ugtc.core.data.rollout import Rollout
 from rllib_ugtc.core.intervals.pool import WINDOW, recent_places
-from rllib_ugtc.core.models.policy import Policy
+from rllib_ugtc.core.models.value_model import ValueModel
 
 ANCHORS = 1024
 BLOCKS = 16
@@ -28,10 +28,10 @@ class ReturnTable(nn.Module):
     totals: Tensor  # of returns, each carried to the anchor along the critic's slope
     squares: Tensor  # of the critic's errors, up to each rollout's end
 
-    def __init__(self, features: int) -> None:
+    def __init__(self, features: int, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         cells = min(ANCHORS, MAX_ANCHOR_NUMBERS // features)
-        self.register_buffer("anchors", torch.zeros(cells, features))
+        self.register_buffer("anchors", torch.zeros(cells, features, dtype=dtype))
         self.register_buffer("placed_at", torch.zeros(cells, dtype=torch.int64))
         self.register_buffer("opened_at", torch.zeros(BLOCKS, dtype=torch.int64))
         self.register_buffer("guessed", torch.zeros(BLOCKS, dtype=torch.float64))
@@ -71,11 +71,11 @@ class Bookkeeper(nn.Module):
         envs, cells = min(envs, MAX_ENVS), len(ledger.anchors)
         self.register_buffer("owed", torch.zeros(envs, cells, dtype=torch.float64))
         self.register_buffer("guess", torch.zeros(envs))
-        self.register_buffer("last_seen", torch.zeros(envs, features))
+        self.register_buffer("last_seen", ledger.anchors.new_zeros(envs, features))
 
     def enter(
         self,
-        model: Policy,
+        model: ValueModel,
         rollout: Rollout,
         points: Tensor,
         values: Tensor,
@@ -87,7 +87,10 @@ class Bookkeeper(nn.Module):
         errors = gae(rollout.steps, values, next_values, gamma, 1.0)[:, :envs]
         continues = ~(rollout.steps.terminated | rollout.steps.truncated)[:, :envs]
         points = points.view(*values.shape, -1)[:, :envs].flatten(0, 1)
-        observations, values = rollout.observations[:, :envs], values[:, :envs]
+        observations, values = (
+            model.observations.raw(rollout.observations[:, :envs]),
+            values[:, :envs],
+        )
         block, fresh = self._block(iteration)
         cells = self._cells(model, points, iteration, recycle=fresh)
 
@@ -125,7 +128,7 @@ class Bookkeeper(nn.Module):
         ledger.guessed[block] = 0
         return block, True
 
-    def _cells(self, model: Policy, points: Tensor, iteration: int, recycle: bool) -> Tensor:
+    def _cells(self, model: ValueModel, points: Tensor, iteration: int, recycle: bool) -> Tensor:
         """Each point's cell, after unseen ones have taken what cells are to be had."""
         ledger, inputs = self.ledger, model.critic_inputs(points).T
 

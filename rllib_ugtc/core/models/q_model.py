@@ -10,18 +10,20 @@ from rllib_ugtc.core.advantages.critics import GatedCritics
 from rllib_ugtc.core.advantages.estimators import ensemble_disagreement
 from rllib_ugtc.core.distributions.squashed import Bounded, Deterministic, SquashedGaussian
 from rllib_ugtc.core.models.policy import Policy
+from rllib_ugtc.core.networks.encoder import Encoder, behind
 from rllib_ugtc.core.networks.mlp import StackedMLP
 from rllib_ugtc.core.specs import ModelSpec
 
 
 class QModel(Policy):
-    """Values are in units of the rewards' root mean square."""
+    """Values are in units of the rewards' root mean square. UGTC's critics read the features
+    of the Q networks' encoder, and do not train it."""
 
     distribution: Bounded
 
     def __init__(self, spec: ModelSpec) -> None:
         assert spec.q
-        q, actions, features = spec.q, spec.action_size, len(spec.continuous_inputs)
+        q, actions = spec.q, spec.action_size
         generator = seeding.generator(spec.seed, seeding.Stream.WEIGHTS)
         warming_up = q.num_steps_sampled_before_learning_starts > 0
         distribution = (
@@ -30,7 +32,8 @@ class QModel(Policy):
             else Deterministic(actions, warming_up, q.exploration_noise, q.advantage_width)
         )
         super().__init__(spec, distribution, generator)
-        self.features, self.q_spec = features, q
+        self.q_spec, features = q, self.encoded_size
+        self.q_encoder: Encoder | None = spec.build_encoder(1) if spec.build_encoder else None
         sizes = (features + actions, *spec.fcnet_hiddens, 1)
         self.q = StackedMLP(q.num_q_networks, sizes, spec.fcnet_activation, 1.0, generator)
         self.critics: GatedCritics | None = None
@@ -48,22 +51,28 @@ class QModel(Policy):
         """OAC (Ciosek et al., 2019): the move of the noise, within a KL divergence of
         `optimism_kl`, that most raises the upper bound mean(Q) + optimism * std(Q)."""
         outputs, _ = self.policy(inputs)
-        trace = self.q.trace(torch.cat([inputs, self.distribution.mode(outputs)]))
-        values, count = trace[-1], self.q.members
+        pairs, count = torch.cat([inputs, self.distribution.mode(outputs)]), self.q.members
+        values, _, pullback = behind(self.q_encoder, self.q).forward(pairs)
         at_spread = (values - values.mean(0)) / (
             (count - 1) * ensemble_disagreement(values) + 1e-12
         )
         at_values = 1 / count + self.q_spec.optimism * at_spread
-        slope = self.distribution.uphill(
-            outputs, self.q.input_gradient(trace, at_values, self.features)
-        )
+        at_actions = pullback(at_values, self.features)
+        assert at_actions is not None
+        slope = self.distribution.uphill(outputs, at_actions)
         return slope * math.sqrt(2 * self.q_spec.optimism_kl) / (slope.norm(dim=0) + 1e-12)
+
+    @property
+    def value_encoder(self) -> Encoder | None:
+        return self.q_encoder
 
     def value_networks(self) -> tuple[StackedMLP, range]:
         return self.q, range(self.q.members)
 
     def points(self, observations: Tensor, actions: Tensor | None = None) -> Tensor:
-        return torch.cat([observations, self.act(observations) if actions is None else actions], 1)
+        actions = self.act(observations) if actions is None else actions
+        return torch.cat([self.observations.raw(observations), actions], 1)
 
     def critic_inputs(self, points: Tensor) -> Tensor:
-        return torch.cat([self.inputs(points[:, : self.features]), points[:, self.features :].T])
+        observations, actions = points[:, : self.features], points[:, self.features :]
+        return torch.cat([self.inputs(observations), actions.T.float()])

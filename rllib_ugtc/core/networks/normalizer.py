@@ -3,15 +3,19 @@
 import torch
 from torch import Tensor, nn
 
-OBSERVATION_CLIP = 10.0
+from rllib_ugtc.core.specs import Outliers
+
+CLIP = 10.0
+LINEAR_RANGE = 5.0  # in standard deviations
+FENCE = 10.0
+QUANTILE_ROWS = 64
 
 
 class Normalizer(nn.Module):
     """(x - shift) / scale, from the mean and variance of everything seen so far.
 
-    Features that are not `active` pass unchanged. `floor` is added to the variance. A feature
-    without any spread keeps a scale of 1. Unless `centred`, the shift is 0 and the scale is the
-    root mean square.
+    Features that are not `active` pass unchanged, and one without any spread keeps a scale of 1.
+    Unless `centred`, the shift is 0 and the scale is the root mean square.
     """
 
     count: Tensor
@@ -21,10 +25,13 @@ class Normalizer(nn.Module):
     scale: Tensor
     active: Tensor
 
-    def __init__(self, active: Tensor, floor: float = 0.0, centred: bool = True) -> None:
+    floor = 0.0  # added to the variance
+    # Rounding leaves a constant with a trace of variance, which must not become the scale.
+    resolution = 1e-20  # as a share of the squared mean
+
+    def __init__(self, active: Tensor, centred: bool = True) -> None:
         super().__init__()
-        self.floor, self.centred = floor, centred
-        self.enabled = bool(active.any())
+        self.centred, self.enabled = centred, bool(active.any())
         self.register_buffer("active", active, persistent=False)
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(active.shape, dtype=torch.float64))
@@ -46,15 +53,74 @@ class Normalizer(nn.Module):
         """Fold in [samples, ...] by the pairwise formula of Chan, Golub and LeVeque."""
         if not self.enabled:
             return
-        batch = batch.double()
+        batch = self._counted(batch)
         mean = batch.mean(0)
         variance = (batch - mean).square_().mean(0)
         share = len(batch) / self.count.add_(len(batch))
         step = mean - self.mean
         self.variance.lerp_(variance + (1 - share) * step.square(), share)
         self.mean.add_(share * step)
-        # Rounding leaves a constant with a trace of variance, which must not become the scale.
-        self.variance.mul_(self.variance > 1e-20 * self.mean.square())
+        self.variance.mul_(self.variance > self.resolution * self.mean.square())
         spread = self.variance if self.centred else self.variance + self.mean.square()
         self.shift.copy_(self.mean * self.active * self.centred)
         self.scale.copy_(torch.where(self.active & (spread > 0), (spread + self.floor).sqrt(), 1.0))
+
+    def _counted(self, batch: Tensor) -> Tensor:
+        """The batch as the statistics take it."""
+        return batch.double()
+
+
+class ObservationNormalizer(Normalizer):
+    """Keeps apart what differs, however rare, small or far from 0 it is.
+
+    The shift is taken off in float64, no scale is too small, and far values are compressed where
+    others clip them. With `outliers="clip"`, all is in float32, scales end at 1e-4, and values at
+    ±10, as in runs of format 1.
+    """
+
+    def __init__(self, active: Tensor, outliers: Outliers) -> None:
+        super().__init__(active)
+        self.clips = outliers == "clip"
+        if self.clips:
+            self.floor = 1e-8
+        elif self.enabled:
+            self.shift, self.resolution = self.shift.double(), 1e-28
+
+    def raw(self, observations: Tensor) -> Tensor:
+        """In the precision that counts for this normaliser."""
+        return observations.to(self.shift.dtype)
+
+    def forward(
+        self, observations: Tensor, statistics: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        """What networks read, in float32. `statistics` are another shift and scale."""
+        if not self.enabled:
+            return observations.float()
+        shift, scale = statistics or (self.shift, self.scale)
+        standardized = (self.raw(observations) - shift).float().div_(scale)
+        return standardized.clamp_(-CLIP, CLIP) if self.clips else compress_(standardized)
+
+    def _counted(self, batch: Tensor) -> Tensor:
+        batch = self.raw(batch).double()
+        return batch if self.clips else winsorize(batch, self.mean, self.variance.sqrt())
+
+
+def compress_(x: Tensor) -> Tensor:
+    """The identity within ±LINEAR_RANGE, and logarithmic beyond: 20 becomes 8.4, and 1e9 26."""
+    inner = x.clamp(-LINEAR_RANGE, LINEAR_RANGE)
+    return x.sub_(inner).clamp_(-1e18, 1e18).asinh_().add_(inner)
+
+
+def winsorize(batch: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
+    """Pull the outliers of [samples, features] in, or one glitch would set a feature's scale.
+
+    A value stays if it lies within wide Tukey fences around the batch's middle 7/8, or within
+    FENCE deviations of what was seen before. A feature whose middle is constant stays whole: its
+    rare values are all that it has to say.
+    """
+    ranked = batch[:: len(batch) // QUANTILE_ROWS | 1].sort(0).values  # odd, to meet every env
+    edge = min(-(-len(ranked) // 16), (len(ranked) - 1) // 2)
+    low, high = ranked[edge], ranked[-1 - edge]
+    reach = (FENCE * (high - low)).masked_fill_(high == low, torch.inf)
+    known = torch.where(deviation > 0, FENCE * deviation, -torch.inf)
+    return batch.clamp((low - reach).minimum(mean - known), (high + reach).maximum(mean + known))

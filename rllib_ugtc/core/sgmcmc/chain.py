@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from rllib_ugtc.core.acceleration.data_parallel import DataParallel
 from rllib_ugtc.core.acceleration.graphs import Graphed
 from rllib_ugtc.core.acceleration.kernels import Rounding
-from rllib_ugtc.core.networks.mlp import Flat, StackedMLP
+from rllib_ugtc.core.networks.flat import Flat
+from rllib_ugtc.core.networks.mlp import StackedMLP
 from rllib_ugtc.core.sgmcmc import importance
 from rllib_ugtc.core.sgmcmc.samplers import Sampler
 from rllib_ugtc.core.specs import ChainSpec
@@ -115,7 +116,9 @@ class Chain(nn.Module):
 
     def _weight(self, inputs: Tensor, returns: Tensor, generator: torch.Generator) -> Tensor:
         def fit() -> Tensor:
-            return importance.log_likelihood(returns - self.network(inputs.T)[:, 0], self.variance)
+            return importance.log_likelihood(
+                returns - self.network.predict(inputs.T)[:, 0], self.variance
+            )
 
         if self.spec.importance_weight == "monte_carlo":
             # The last auxiliary critic is the current one, so the loop also puts it back.

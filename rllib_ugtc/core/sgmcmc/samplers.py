@@ -15,7 +15,7 @@ SGLD is the case a = 1. The paper's step is h = epsilon * n / (2 sigma^2) for a 
 import torch
 from torch import Tensor, nn
 
-from rllib_ugtc.core.networks.mlp import Flat
+from rllib_ugtc.core.networks.flat import Flat
 from rllib_ugtc.core.specs import ChainSpec
 
 # The batches' own noise may supply this share of what a step should have, and no more. The share
