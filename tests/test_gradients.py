@@ -10,7 +10,8 @@ from torch.testing import assert_close
 
 from rllib_ugtc.core.acceleration import kernels
 from rllib_ugtc.core.acceleration.kernels import Rounding
-from rllib_ugtc.core.distributions.gaussian import Categorical, Gaussian, StateDependentGaussian
+from rllib_ugtc.core.distributions.categorical import Categorical
+from rllib_ugtc.core.distributions.gaussian import Gaussian, StateDependentGaussian
 from rllib_ugtc.core.networks.flat import flatten
 from rllib_ugtc.core.networks.mlp import StackedMLP
 from rllib_ugtc.core.specs import Activation
@@ -66,15 +67,15 @@ def test_the_backward_pass_equals_autograd(activation, members, sizes, batch, wi
     inputs = torch.randn(batch, sizes[0]).T
     at_outputs = torch.randn(members, sizes[-1], batch) / batch
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        trace = stacked.trace(inputs)
-        stacked.backward(trace, at_outputs)
+        outputs, _, pullback = stacked(inputs, train=True)
+        pullback(at_outputs)
     through_onednn = any("mkldnn::" in event.name for event in profile.events())
     assert through_onednn == (wide and torch.backends.mkldnn.is_available())
 
     layers = [[p.detach().double().requires_grad_() for p in layer] for layer in stacked.layers]
     expected = plain_forward(layers, activation, inputs.double())
     expected.backward(at_outputs.double())
-    assert_close(trace[-1], expected.float(), atol=2e-5, rtol=1e-4)
+    assert_close(outputs, expected.float(), atol=2e-5, rtol=1e-4)
     for own, reference in zip(stacked.layers, layers, strict=True):
         for found, wanted in zip(own, reference, strict=True):
             assert_close(found.grad, wanted.grad.float(), atol=2e-5, rtol=1e-4)
@@ -83,16 +84,16 @@ def test_the_backward_pass_equals_autograd(activation, members, sizes, batch, wi
 @pytest.mark.parametrize("activation", get_args(Activation))
 def test_autograd_also_works_through_wide_layers(activation):
     stacked, inputs = network(2, (64, 256, 128, 1), activation), torch.randn(64, 256)
-    stacked.backward(stacked.trace(inputs), torch.full((2, 1, 256), 1 / 512))
+    stacked(inputs, train=True).pullback(torch.full((2, 1, 256), 1 / 512))
     written = [parameter.grad.clone() for parameter in stacked.parameters()]
     stacked.requires_grad_()
-    found = torch.autograd.grad(stacked(inputs).mean(), list(stacked.parameters()))
+    found = torch.autograd.grad(stacked.predict(inputs).mean(), list(stacked.parameters()))
     assert_close(list(found), written, atol=2e-5, rtol=1e-4)
 
 
 def test_a_long_batch_gives_the_same_outputs_in_pieces():
     stacked, inputs = network(2, (3, 8, 2), "tanh"), 30 * torch.randn(3, 2500)
-    assert_close(stacked(inputs), plain_forward(stacked.layers, "tanh", inputs))
+    assert_close(stacked.predict(inputs), plain_forward(stacked.layers, "tanh", inputs))
 
 
 def test_members_start_orthogonal_and_unlike_each_other():
@@ -172,10 +173,10 @@ def test_bfloat16_moves_a_gradient_by_little_and_outputs_only_when_asked(monkeyp
     stacked, inputs = network(2, (22, 256, 256, 6), "tanh"), torch.randn(22, 128)
     at_outputs, results = torch.randn(2, 6, 128), []
     for each in (Rounding.NONE, rounding):
-        trace = stacked.trace(inputs, each)
-        stacked.backward(trace, at_outputs, each)
+        outputs, _, pullback = stacked(inputs, each, train=True)
+        pullback(at_outputs)
         slopes = [parameter.grad.flatten() for parameter in stacked.parameters()]
-        results.append((trace[-1], torch.cat(slopes)))
+        results.append((outputs, torch.cat(slopes)))
     outputs, gradient = ((new - old).norm() / old.norm() for old, new in zip(*results, strict=True))
     assert 1e-4 < gradient < 1e-2
     assert 1e-4 < outputs < 1e-2 if rounding is Rounding.ALL else outputs == 0

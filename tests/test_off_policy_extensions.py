@@ -9,7 +9,7 @@ import torch
 from test_off_policy import learning, trainer_of
 from test_off_policy_oracle import SHARED, Mortal, differentiable, roughen
 
-from rllib_ugtc.core.algorithms.off_policy import backup_weights
+from rllib_ugtc.core.algorithms.losses import backup_weights
 
 
 def seeded(seed=0):

@@ -140,7 +140,11 @@ def test_rounds_of_unequal_length_share_the_chains_tape(monkeypatch):
 
 
 def test_torchs_export_sees_the_tanh_that_numpy_computes():
-    network = StackedMLP(1, (3, 8, 1), "tanh", 1.0).requires_grad_(False)
+    class Outputs(StackedMLP):
+        def forward(self, inputs):
+            return super().forward(inputs).outputs
+
+    network = Outputs(1, (3, 8, 1), "tanh", 1.0).requires_grad_(False)
     inputs = torch.linspace(-3, 3, 6).view(3, 2)
     exported = torch.export.export(network, (-inputs,)).module()
     torch.testing.assert_close(exported(inputs), network(inputs))

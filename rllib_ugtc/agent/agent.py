@@ -3,13 +3,13 @@
 import os
 from dataclasses import replace
 from functools import cached_property
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import Space
 
+from rllib_ugtc.agent.encoders import EncoderFactory
 from rllib_ugtc.core.intervals.beliefs import MIN_BLOCKS, Beliefs, Evidence
 from rllib_ugtc.core.models.actor_critic import Model
 from rllib_ugtc.core.models.q_model import QModel
@@ -17,6 +17,7 @@ from rllib_ugtc.core.specs import GateSpec, ModelSpec, pick
 from rllib_ugtc.envs.spaces import ActionCodec, Description, ObservationCodec, describe
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.runs import checkpoint
+from rllib_ugtc.settings.kinds import class_name
 from rllib_ugtc.settings.schema import Settings
 
 
@@ -26,7 +27,11 @@ def to_arrays(module: torch.nn.Module) -> dict[str, np.ndarray]:
 
 
 def load_arrays(module: torch.nn.Module, arrays: dict[str, np.ndarray]) -> None:
-    module.load_state_dict({name: torch.tensor(value) for name, value in arrays.items()})
+    try:
+        module.load_state_dict({name: torch.tensor(value) for name, value in arrays.items()})
+    except RuntimeError as error:  # as when an encoder's code has changed
+        causes = " ".join(str(error).split("\n\t")[1:])
+        raise InputError(f"the saved weights do not fit the networks: {causes}") from None
 
 
 class Agent:
@@ -49,10 +54,13 @@ class Agent:
                 f"{'discrete' if discrete else 'unbounded'}; use "
                 f"{replace(settings.parts, backbone='ppo')}{mend}"
             )
+        codec = self.observation_codec
+        encoders = None if settings.encoder == "mlp" else EncoderFactory(settings, codec)
         spec = pick(
             ModelSpec,
             settings,
-            continuous_inputs=self.observation_codec.continuous,
+            continuous_inputs=encoders.standardized if encoders else codec.continuous,
+            build_encoder=encoders,
             action_size=self.action_codec.size,
             action_choices=self.action_codec.choices,
             ugtc=pick(GateSpec, settings) if settings.parts.ugtc else None,
@@ -109,9 +117,7 @@ class Agent:
     def _interval(self, points: torch.Tensor, single: bool, level: float) -> tuple[Any, Any, Any]:
         if not 0 < level < 1:
             raise InputError(f"level={level!r} must lie between 0 and 1, as 0.95 does")
-        value, deviation = (part.numpy() for part in self.beliefs(points))
-        reach = NormalDist().inv_cdf(0.5 + level / 2) * deviation
-        low, high = value - reach, value + reach
+        value, low, high = (part.numpy() for part in self.beliefs.interval(points, level))
         return (value.item(), low.item(), high.item()) if single else (value, low, high)
 
     @cached_property
@@ -164,8 +170,28 @@ class Agent:
 
 
 def load_agent(
-    path: str | os.PathLike[str], *, best: bool = False, without_connectors: bool = False
+    path: str | os.PathLike[str],
+    *,
+    best: bool = False,
+    without_connectors: bool = False,
+    encoder: type[torch.nn.Module] | None = None,
+    encoder_config: dict[str, Any] | None = None,
 ) -> Agent:
-    """Load the latest policy of a run folder, its `best` one, or a checkpoint. Runs no pickle."""
+    """Load the latest policy of a run folder, its `best` one, or a checkpoint.
+
+    It runs no pickle and imports nothing that the file names, so a policy that was trained with an
+    `encoder` needs that class again. `encoder_config` replaces entries of the saved one.
+    """
     saved = checkpoint.load(path, best=best, groups=["model", "evidence"])
+    settings = saved.settings
+    if settings.encoder == "mlp" and encoder:
+        raise InputError(f"{path} was trained without an encoder; leave out {class_name(encoder)}")
+    if settings.encoder != "mlp":
+        if encoder is None:
+            raise InputError(
+                f"{path} was trained with the encoder {settings.encoder}, and no checkpoint holds "
+                "code; give that class, as in load_agent(path, encoder=Class)"
+            )
+        config = settings.encoder_config | (encoder_config or {})
+        saved.settings = settings.model_copy(update={"encoder": encoder, "encoder_config": config})
     return Agent.of(saved, without_connectors=without_connectors)

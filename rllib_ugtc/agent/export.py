@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,13 @@ from torch import Tensor, nn
 from rllib_ugtc.agent.agent import Agent
 from rllib_ugtc.core.advantages.critics import GatedCritics
 from rllib_ugtc.core.models.q_model import QModel
+from rllib_ugtc.core.networks.encoder import behind
 from rllib_ugtc.envs.spaces import Leaf
 from rllib_ugtc.errors import needs_extra
 from rllib_ugtc.runs.files import replacing
 
 OPSET = 18
+FAR = 10_000  # deviations from 0, where float32's steps are a thousandth of one
 
 
 class _Program(nn.Module):
@@ -28,14 +31,17 @@ class _Program(nn.Module):
 
     def forward(self, *parts: Tensor) -> dict[str, Tensor]:
         model = self.model
-        observations = torch.cat(list(map(_encode, self.leaves, parts, strict=False)), 1)
+        encoded = map(_encode, self.leaves, parts, strict=True)
+        observations = torch.cat(list(map(model.observations.raw, encoded)), 1)
         actions = model.act(observations)
         outputs = {"action": self._decode(actions)}
         if self.critics and isinstance(model, QModel):
             pairs = model.critic_inputs(model.points(observations, actions))
-            outputs["q_values"] = model.returns.restore(model.q(pairs).outputs[:, 0]).T
+            q_values = behind(model.q_encoder, model.q).forward(pairs).outputs[:, 0]
+            outputs["q_values"] = model.returns.restore(q_values).T
         if self.critics and model.critics:
-            values = model.critics.network(model.inputs(observations)).outputs[:, 0]
+            critics = behind(model.value_encoder, model.critics.network)
+            values = critics.forward(model.inputs(observations)).outputs[:, 0]
             outputs["values"] = model.returns.restore(values).T
             if isinstance(model.critics, GatedCritics):
                 outputs["gate"] = model.critics.gate(values)[0]
@@ -62,12 +68,31 @@ def _encode(leaf: Leaf, part: Tensor) -> Tensor:
     return (flat[:, torch.tensor(column)] == torch.tensor(wanted, dtype=flat.dtype)).float()
 
 
+def _input_types(agent: Agent) -> list[torch.dtype]:
+    """float32, but for an array with a feature that this would blur."""
+    normalizer = agent.model.observations
+    far = (normalizer.shift.abs() > FAR * normalizer.scale) & (not normalizer.clips)
+    sizes = [leaf.size for leaf in agent.observation_codec.leaves]
+    return [torch.float64 if own.any() else torch.float32 for own in far.split(sizes)]
+
+
+def _input_names(leaves: list[Leaf]) -> list[str]:
+    """Keys joined by dots. Where that gives two arrays one name, keys with a dot are quoted."""
+
+    def names(spelled: Callable[[str], str]) -> list[str]:
+        return [".".join(["observation", *(spelled(str(k)) for k in leaf.path)]) for leaf in leaves]
+
+    plain = names(str)
+    return plain if len(set(plain)) == len(plain) else names(lambda k: repr(k) if "." in k else k)
+
+
 def export(agent: Agent, path: Path, *, critics: bool = False) -> tuple[list[str], list[str]]:
     """Write the file, and give the names of its inputs and its outputs."""
     needs_extra("onnx", "onnxscript")
     program, leaves = _Program(agent, critics).eval(), agent.observation_codec.leaves
-    examples = tuple(torch.zeros(2, *leaf.shape) for leaf in leaves)
-    inputs = [".".join(map(str, ("observation", *leaf.path))) for leaf in leaves]
+    kinds = zip(leaves, _input_types(agent), strict=True)
+    examples = tuple(torch.zeros(2, *leaf.shape, dtype=dtype) for leaf, dtype in kinds)
+    inputs = _input_names(leaves)
     outputs = list(program(*examples))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it reports that torchvision is absent
     with warnings.catch_warnings(action="ignore"):

@@ -11,6 +11,7 @@ that measured error, as far as it is trusted, and its variance has four parts:
 """
 
 import math
+from statistics import NormalDist
 from typing import NamedTuple
 
 import torch
@@ -184,6 +185,12 @@ class Beliefs:
         means = samples.mean(0)
         change = (means[neighbours] - means[:, None]).square().mean(1)
         self.unresolved = 2 / (1 / (change + 1e-30) + 1 / errors.scatter)  # their harmonic mean
+
+    def interval(self, points: Tensor, level: float) -> tuple[Tensor, Tensor, Tensor]:
+        """The value, and the ends of its central interval."""
+        value, deviation = self(points)
+        reach = NormalDist().inv_cdf(0.5 + level / 2) * deviation
+        return value, value - reach, value + reach
 
     def __call__(self, points: Tensor) -> tuple[Tensor, Tensor]:
         samples, inputs = self.pool.values(points).double(), self.model.critic_inputs(points).T
