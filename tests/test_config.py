@@ -103,7 +103,11 @@ def assign_a_typo(config):
         (lambda c: c.environment(clip_rewards=True), "clip_rewards"),
         (lambda c: c.env_runners(batch_mode="complete_episodes"), "batch_mode"),
         (lambda c: c.update_from_dict({"resume": True}), "run_dir"),
-        (lambda c: c.evaluation(evaluation_config={"explore": True}), "evaluation_config"),
+        (lambda c: c.evaluation(evaluation_config={"gamma": 0.5}), "evaluation_config"),
+        (lambda c: c.environment(action_mask_key="action_mask"), "action_mask_key"),
+        (lambda c: c.fault_tolerance(max_num_env_runner_restarts=1000), "max_num_env_runner"),
+        (lambda c: c.framework("tf2"), "torch"),
+        (lambda c: c.training(sde_sample_freq=2), "needs use_sde=true"),
         (lambda c: c.evaluation(evaluation_duration_unit="timesteps"), "evaluation_duration_unit"),
         (lambda c: c.callbacks(on_env_runners_recreated=print), "on_env_runners_recreated"),
         (lambda c: c.multi_agent(policies={"default_policy": OWN_POLICY}), "multi-agent"),
@@ -163,13 +167,13 @@ def test_a_callback_that_would_never_be_called_is_refused(wrap):
 
 def test_each_of_rllibs_attributes_works_or_is_refused_by_name():
     new = cartpole()
-    bookkeeping = {"given", "algo_class", "_is_frozen"}
+    bookkeeping = {"given", "foreign", "algo_class", "_is_frozen"}
     names = vars(new).keys() - bookkeeping - set(_OPTIONS)
     assert len(names) > 150
     for name in names:
         config = UGTCConfig.from_state(new.get_state())
         setattr(config, name, "another value")
-        with pytest.raises(InputError, match=re.escape(name.strip("_"))):
+        with pytest.raises(InputError, match=re.escape(name.strip("_").removesuffix("_str"))):
             config.validate()
 
 

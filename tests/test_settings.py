@@ -259,3 +259,31 @@ def test_classes_stay_live_in_the_settings_and_are_saved_by_name():
     sized = {"rllib_ugtc.settings.schema:Settings": {"size": [1, 2]}}
     assert (written["encoder"], written["wrappers"]) == (name, [name, sized, "a.b:C", "a.b:D"])
     assert resolve(written).as_dict() == written
+
+
+def test_chosen_names_stay_text():
+    text = "variants: {1.1: {a: 1.10}, 1.10: , on: , null: }\nother: {1.10: on}"
+    found = parse_yaml(text, "sweep", names_under="variants")
+    assert list(found["variants"]) == ["1.1", "1.10", "on", "null"]
+    assert (found["variants"]["1.1"], found["other"]) == ({"a": 1.1}, {1.1: True})
+
+
+@pytest.mark.parametrize(
+    ("method", "idle", "switch"),
+    [
+        ("ppo", {"sde_sample_freq": 2}, {"use_sde": True}),
+        ("ppo", {"pool_size": 16}, {"value_intervals": True}),
+        ("ppo", {"pool_size": 16}, {"method": "lt-ppo"}),
+        ("lt-ppo", {"friction": 0.5, "sampler": "sgld"}, {"sampler": "sghmc"}),
+        ("lt-sac", {"optimism_kl": 0.1}, {"optimism": 1}),
+        ("ddpg", {"target_noise_clip": 0.1}, {"target_noise": 0.2}),
+        ("ugtc-ppo", {"gate_sharpness": 1.5, "gate": "constant"}, {"gate": "shuffled"}),
+    ],
+)
+def test_a_setting_that_the_others_leave_without_effect_is_refused(method, idle, switch):
+    name, given = next(iter(idle)), {"method": method} | idle
+    with pytest.raises(InputError, match=f"^{name}={idle[name]} needs"):
+        resolve(given)
+    assert getattr(resolve(given | switch), name) == idle[name]
+    saved = resolve(given, shared=[name])
+    assert resolve(saved.as_dict(), preset=False) == saved

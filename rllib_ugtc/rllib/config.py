@@ -10,16 +10,17 @@ from typing import Any, Self
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.policy.policy import PolicySpec
+from ray.rllib.utils.from_config import NotProvided
 from ray.tune import PlacementGroupFactory
 from ray.tune.registry import ENV_CREATOR, _global_registry
 
 from rllib_ugtc.envs.source import EnvSource
-from rllib_ugtc.errors import InputError
 from rllib_ugtc.rllib.hooks import HOOKS, RUNNER_HOOKS, hooks_set
 from rllib_ugtc.rllib.learner import UGTCLearner
 from rllib_ugtc.rllib.pipelines import CONNECTORS
 from rllib_ugtc.rllib.runner import ColumnarEnvRunner
-from rllib_ugtc.settings.resolve import ELSEWHERE, check_name, merged, resolve, setting_of
+from rllib_ugtc.settings.foreign import foreign, same
+from rllib_ugtc.settings.resolve import merged, resolve, setting_of, unpacked
 from rllib_ugtc.settings.schema import Settings, applies
 
 _SETTINGS = Settings.model_fields
@@ -39,21 +40,22 @@ _OPTIONS = (
     "num_cpus_for_main_process",
     "placement_strategy",
 )
+_BOOKKEEPING = ("given", "foreign", "class", "algo_class", "_is_frozen")
+# RLlib's attributes whose builder argument has another name.
+_ARGUMENTS = {"framework_str": "framework", "_rl_module_spec": "rl_module_spec"}
 
 
 def _builder(name: str) -> Any:
     """RLlib's method of that name, taking any of the settings as well."""
     stock = getattr(AlgorithmConfig, name)
-    parameters = inspect.signature(stock).parameters
+    signature = inspect.signature(stock)
 
-    def build(self: UGTCConfig, **values: Any) -> UGTCConfig:
-        theirs = {k: v for k, v in values.items() if k in parameters and k not in _SETTINGS}
-        if theirs.get("evaluation_config") == {"explore": False}:  # as evaluation always is
-            del theirs["evaluation_config"], values["evaluation_config"]
-        self.update_from_dict(
-            {k: v for k, v in values.items() if k in ELSEWHERE or k not in theirs}
-        )
-        return stock(self, **theirs) if theirs else self
+    def build(self: UGTCConfig, *positional: Any, **values: Any) -> UGTCConfig:
+        if "given" not in vars(self):  # RLlib's constructor is calling
+            return stock(self, *positional, **values)
+        _, *named = signature.bind_partial(self, *positional).arguments.items()
+        values = dict(named) | values
+        return self.update_from_dict({k: v for k, v in values.items() if v is not NotProvided})
 
     build.__name__, build.__doc__ = name, f"Takes any setting.\n\n{stock.__doc__}"
     return build
@@ -78,98 +80,125 @@ class UGTCConfig(AlgorithmConfig):
         self.preset = preset
         self.run_dir: str | os.PathLike[str] | None = None
         self.resume = False  # whether to go on from the newest checkpoint in `run_dir`
+        # All that is neither a setting nor an option. `validate` refuses it at once, or lets it be.
+        self.foreign: dict[str, Any] = {}
         self.given = {} if method is None else {"method": method}
 
     @classmethod
     def of(cls, settings: Settings, /, **changes: Any) -> Self:
         """A config that repeats `settings`, whatever the presets say by now."""
         own = {name: value for name, value in settings if applies(name, settings.parts)}
-        return cls(preset=False).update_from_dict(own | changes)
+        env = changes.get("env")
+        if isinstance(env, str) and env != settings.env and "env_config" in changes:
+            del own["env_config"]  # another env has other arguments
+        return cls(preset=False).update_from_dict(own).update_from_dict(changes)
 
-    training = _builder("training")
-    env_runners = _builder("env_runners")
-    learners = _builder("learners")
-    resources = _builder("resources")
-    evaluation = _builder("evaluation")
-    debugging = _builder("debugging")
-    reporting = _builder("reporting")
+    api_stack = _builder("api_stack")
     checkpointing = _builder("checkpointing")
+    debugging = _builder("debugging")
+    env_runners = _builder("env_runners")
+    evaluation = _builder("evaluation")
+    experimental = _builder("experimental")
+    fault_tolerance = _builder("fault_tolerance")
+    framework = _builder("framework")
+    learners = _builder("learners")
+    multi_agent = _builder("multi_agent")
+    offline_data = _builder("offline_data")
+    python_environment = _builder("python_environment")
+    reporting = _builder("reporting")
+    resources = _builder("resources")
+    rl_module = _builder("rl_module")
+    training = _builder("training")
     _environment = _builder("environment")
-    _rl_module = _builder("rl_module")
 
     def environment(self, env: Any = None, **values: Any) -> Self:
         return self._environment(**values, **({} if env is None else {"env": env}))
 
-    def rl_module(self, *, model_config: Any = None, **values: Any) -> Self:
-        if dataclasses.is_dataclass(model_config):
-            stock = vars(type(model_config)())  # type: ignore[misc]
-            fields = vars(model_config).items()
-            model_config = {k: v for k, v in fields if k in _SETTINGS or v != stock[k]}
-        for name in model_config or {}:
-            check_name(name)
-        return self._rl_module(**(model_config or {}), **values)
-
     def update_from_dict(self, config_dict: Mapping[str, Any]) -> Self:
-        own = {key: value for key, value in config_dict.items() if setting_of(key) in _SETTINGS}
+        values = unpacked({key: _fields_set(key, value) for key, value in config_dict.items()})
+        own = {key: value for key, value in values.items() if setting_of(key) in _SETTINGS}
         self.given = merged(self.given, own)
-        for key, value in config_dict.items():
-            if key in own:
-                continue
-            name = self._translate_special_keys(key, warn_deprecated=False)
-            if f"_{name}" in CONNECTORS:
-                name = f"_{name}"
-            if name == "model_config":
-                self.rl_module(model_config=value)
-                continue
-            # Tune adds keys of its own, named like `__trial_info__`.
-            if name in ELSEWHERE or not (name in vars(self) or name.startswith("__")):
-                check_name(name)
-            setattr(self, name, value)
+        for key, value in values.items():
+            if key not in own:
+                name = self._translate_special_keys(key, warn_deprecated=False)
+                self._assign(f"_{name}" if f"_{name}" in CONNECTORS else name, value)
         return self
 
     def to_dict(self) -> dict[str, Any]:
-        """What differs from a new config. `settings.as_dict()` has every setting's value."""
-        return copy.deepcopy(self.given | self._changed())
+        """What was given. `settings.as_dict()` has every setting's value."""
+        return copy.deepcopy(self.given | self._changed() | self.foreign)
+
+    def resolved(self) -> dict[str, Any]:
+        """Every setting of the method, and the options: what builds this run again, elsewhere."""
+        options = {k: v for k, v in self._changed().items() if k not in ("run_dir", "resume")}
+        return type(self).of(self.settings, env=self.env).given | options
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _SETTINGS and "given" in vars(self):
-            super().__setattr__("given", self.given | {name: value})
+        if "given" in vars(self) and name in ("evaluation_config", "model", "model_config"):
+            self.update_from_dict({name: value})
         else:
-            super().__setattr__(name, value)
+            self._assign(name, value)
 
     __setitem__ = __setattr__
+
+    def _assign(self, name: str, value: Any) -> None:
+        # Tune adds keys of its own, named like `__trial_info__`.
+        if "given" not in vars(self) or name in _BOOKKEEPING or str(name).startswith("__"):
+            super().__setattr__(name, value)
+        elif name in _SETTINGS:
+            self.given = self.given | {name: value}
+        elif name in _OPTIONS:
+            super().__setattr__(name, value)
+        else:
+            self.foreign = self.foreign | {_ARGUMENTS.get(name, name): value}
+            if name in vars(self):
+                super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
         if name not in _SETTINGS or "given" not in vars(self):
             raise AttributeError(f"UGTCConfig has no attribute {name!r}")
         if name == "env_config":  # kept, as scripts change it in place
             return self.given.setdefault(name, {})
+        if name == "env":
+            return self.given.get(name)
         return self.given[name] if name in self.given else getattr(self.settings, name)
 
     @property
     def settings(self) -> Settings:
+        return self._resolve({})
+
+    def validate(self) -> None:
+        faults = {}
+        env = self.given.get("env")
+        if not (env and isinstance(env, str)) and not callable(env):
+            faults["env"] = f"env={env!r} is no env id or class; call .environment('CartPole-v1')"
+        for hook in hooks_set(self):
+            if hook not in HOOKS:
+                faults[f"callbacks_{hook}"] = (
+                    f"the callback {hook} is not supported; use one of {HOOKS}"
+                )
+        if self.resume and self.run_dir is None:
+            faults["resume"] = "resume=True has no folder to go on from; set run_dir"
+
+        # What is changed in place, as `config.model["use_lstm"] = True` is, passes no setter.
+        others = {k: v for k, v in self._changed().items() if k not in _OPTIONS} | self.foreign
+        if "model" in others:
+            faults["model"] = "model is not read; give its entries to .rl_module(model_config=...)"
+        stock = _rllib_defaults()
+        for name in [name for name in others if name in stock and not foreign(name)]:
+            off = any(same(others[name], option) for option in (None, False, {}, []))
+            del others[name]
+            # A default that is on, or has a size, asks for something as much as any other value.
+            if stock[name] or not off:
+                faults[name] = f"RLlib's {name} is not supported; leave it unset"
+        self._resolve(others, faults)
+
+    def _resolve(self, others: dict[str, Any], faults: dict[str, str] | None = None) -> Settings:
         env = self.given.get("env") or ""
         if not isinstance(env, str):
             named = env if hasattr(env, "__qualname__") else type(env)  # a partial has no name
             env = f"{named.__module__}:{named.__qualname__}"
-        return resolve(self.given | {"env": env}, preset=self.preset)
-
-    def validate(self) -> None:
-        env = self.given.get("env")
-        if not (env and isinstance(env, str)) and not callable(env):
-            raise InputError(f"env={env!r} is no env id or class; call .environment('CartPole-v1')")
-        self.settings  # noqa: B018 - reading them checks them
-        for name in self._changed():
-            if name in _OPTIONS:
-                continue
-            if name in ELSEWHERE or name not in _pristine():
-                check_name(name)
-            raise InputError(f"RLlib's {name.strip('_')} is not supported; leave it unset")
-        for hook in hooks_set(self):
-            if hook not in HOOKS:
-                raise InputError(f"the callback {hook} is not supported; use one of {HOOKS}")
-        if self.resume and self.run_dir is None:
-            raise InputError("resume=True has no folder to go on from; set run_dir")
+        return resolve(self.given | others | {"env": env}, preset=self.preset, faults=faults)
 
     def env_source(self) -> EnvSource:
         settings, env = self.settings, self.env
@@ -219,15 +248,23 @@ class UGTCConfig(AlgorithmConfig):
 
     def _changed(self) -> dict[str, Any]:
         new = _pristine()
-        skipped = ("given", "class", "algo_class", "policies", "_is_frozen")
+        skipped = (*_BOOKKEEPING, "policies")
         return {
-            name: value
+            _ARGUMENTS.get(name, name): value
             for name, value in vars(self).items()
             if name not in skipped and not name.startswith("__")
             if name not in new or value != new[name]
         } | (
             {} if _specs(self.policies) == _specs(new["policies"]) else {"policies": self.policies}
         )
+
+
+def _fields_set(name: str, value: Any) -> Any:
+    """Of RLlib's DefaultModelConfig, the fields that are settings here or that were changed."""
+    if name not in ("model_config", "model_config_dict") or not dataclasses.is_dataclass(value):
+        return value
+    stock = vars(type(value)())  # type: ignore[misc]
+    return {k: v for k, v in vars(value).items() if k in _SETTINGS or v != stock[k]}
 
 
 def _specs(policies: Any) -> Any:
@@ -240,3 +277,12 @@ def _specs(policies: Any) -> Any:
 @cache
 def _pristine() -> dict[str, Any]:
     return UGTCConfig().__dict__
+
+
+@cache
+def _rllib_defaults() -> dict[str, Any]:
+    """By the names of RLlib's attributes and of its builders' arguments. None where it has none."""
+    builders = (getattr(AlgorithmConfig, name, None) for name in vars(UGTCConfig))
+    signatures = (inspect.signature(stock) for stock in builders if inspect.isfunction(stock))
+    arguments = {name for signature in signatures for name in signature.parameters}
+    return {name: _pristine().get(f"_{name}") for name in arguments} | _pristine()

@@ -109,6 +109,8 @@ def _schedule(value: Any) -> float | Points | Decay:
     try:
         if isinstance(value, dict) and set(value) == {"scale", "offset", "power"}:
             return {key: amount(item) for key, item in value.items()}
+        if isinstance(value, str) and value.startswith("lin_"):  # as RL Zoo writes a decay to 0
+            value = [[0, value.removeprefix("lin_")], ["100%", 0]]
         if not isinstance(value, list | tuple):
             return amount(value)
         return tuple((moment(when), amount(level)) for when, level in value)

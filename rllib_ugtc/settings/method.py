@@ -10,14 +10,19 @@ from rllib_ugtc.errors import unknown
 class Backbone(NamedTuple):
     title: str
     family: tuple[str, ...]  # the traits that choose its objective
+    trainer: str  # module:Class, in rllib_ugtc.core.algorithms
 
 
 BACKBONES = {
-    "ppo": Backbone("Proximal policy optimisation", ("on_policy",)),
-    "a2c": Backbone("Advantage actor-critic", ("on_policy",)),
-    "sac": Backbone("Soft actor-critic", ("off_policy", "stochastic")),
-    "td3": Backbone("Twin delayed DDPG", ("off_policy", "deterministic")),
-    "ddpg": Backbone("Deep deterministic policy gradient", ("off_policy", "deterministic")),
+    "ppo": Backbone(
+        "Proximal policy optimisation", ("on_policy",), "policy_gradient:PolicyGradient"
+    ),
+    "a2c": Backbone("Advantage actor-critic", ("on_policy",), "policy_gradient:PolicyGradient"),
+    "sac": Backbone("Soft actor-critic", ("off_policy", "stochastic"), "sac:SAC"),
+    "td3": Backbone("Twin delayed DDPG", ("off_policy", "deterministic"), "td3:TD3"),
+    "ddpg": Backbone(
+        "Deep deterministic policy gradient", ("off_policy", "deterministic"), "td3:TD3"
+    ),
 }
 
 

@@ -80,9 +80,20 @@ for _side in (_Loader, _Dumper):
 _Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: number(node.value))
 
 
-def parse_yaml(text: str | bytes, source: str) -> Any:
+def _entries(node: Any) -> list[tuple[Any, Any]]:
+    return node.value if isinstance(node, yaml.MappingNode) else []
+
+
+def parse_yaml(text: str | bytes, source: str, names_under: str = "") -> Any:
+    """The keys in the top-level entry `names_under` stay text, even `1.10` and `on`."""
     try:
-        return yaml.load(text, _Loader)
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        for key, entry in _entries(root):
+            for name, _ in _entries(entry) if names_under and key.value == names_under else ():
+                if isinstance(name, yaml.ScalarNode) and not name.tag.endswith(":merge"):
+                    name.tag = "tag:yaml.org,2002:str"
+        return root and loader.construct_document(root)
     except (yaml.YAMLError, ValueError) as error:
         if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
             mark, problem = error.problem_mark, error.problem
@@ -98,7 +109,7 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         raise InputError(f"{source}: {error}") from None
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
+def read_mapping(path: Path, names_under: str = "") -> dict[str, Any]:
     """The `key: value` pairs of a YAML file."""
     try:
         with path.open("rb") as file:
@@ -107,7 +118,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if len(text) > MAX_BYTES:
         raise InputError(f"{path}: larger than the limit of {MAX_BYTES >> 20} MiB")
-    content = parse_yaml(text, str(path))
+    content = parse_yaml(text, str(path), names_under)
     if not isinstance(content, dict | None):
         raise InputError(f"{path}: expected lines of the form `key: value`")
     return content or {}

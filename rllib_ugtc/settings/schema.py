@@ -31,7 +31,7 @@ from rllib_ugtc.settings.kinds import (
     wrapper_parts,
 )
 from rllib_ugtc.settings.method import METHODS, Method
-from rllib_ugtc.settings.reading import plain
+from rllib_ugtc.settings.reading import parse_yaml, plain
 
 MAX_ROLLOUT = 50_000_000
 MAX_REPLAY_BATCH = 1_000_000
@@ -52,10 +52,19 @@ class Role(StrEnum):
 
 
 def setting(
-    default: Any, group: str, help_: str, only: str = "", role: Role | None = None, **limits: Any
+    default: Any,
+    group: str,
+    help_: str,
+    only: str = "",
+    role: Role | None = None,
+    needs: str = "",
+    **limits: Any,
 ) -> Any:
-    """`only` lists the traits, as in `Method.traits`, that a method needs to have this setting."""
-    extra: dict[str, Any] = {"group": group, "only": only.split(), "role": role}
+    """`only` lists the traits, as in `Method.traits`, that a method needs to have this setting.
+
+    `needs` says when it has an effect, as `other=value` or `other!=value`, with the value in YAML.
+    """
+    extra: dict[str, Any] = {"group": group, "only": only.split(), "role": role, "needs": needs}
     return Field(default, description=help_, json_schema_extra=extra, **limits)
 
 
@@ -89,7 +98,7 @@ class Settings(BaseModel):
     grad_clip: Positive | None = setting(0.5, "Learning", "Largest norm of the gradient", role=Role.MUTABLE)
     normalize_advantages: bool = setting(True, "Learning", "Standardise advantages over each rollout", "on_policy")
     normalize_observations: bool = setting(True, "Learning", "Standardise Box observations by running statistics", role=Role.STRUCTURE)
-    observation_outliers: Outliers = setting("compress", "Learning", "What becomes of standardised observations far from the mean; clip erases differences beyond ±10", role=Role.STRUCTURE)
+    observation_outliers: Outliers = setting("compress", "Learning", "What becomes of standardised observations far from the mean; clip erases differences beyond ±10", role=Role.STRUCTURE, needs="normalize_observations=true")
     normalize_returns: bool = setting(True, "Learning", "Critics predict standardised returns; off-policy, in units of the rewards' running size", role=Role.STRUCTURE)
 
     encoder: Encoder = setting("mlp", "Networks", "A torch module ahead of the hidden layers, as module:Class; mlp is none", role=Role.STRUCTURE)
@@ -98,7 +107,7 @@ class Settings(BaseModel):
     fcnet_activation: Activation = setting("tanh", "Networks", "Activation of all networks", role=Role.STRUCTURE)
     log_std_init: Float = setting(0.0, "Networks", "Initial log width of Box actions' noise, the bounds being ±1", "on_policy", ge=-20, le=5)
     use_sde: bool = setting(False, "Networks", "State-dependent exploration (gSDE) for Box actions; start log_std_init near -2", "on_policy", role=Role.STRUCTURE)
-    sde_sample_freq: Count = setting(4, "Networks", "Steps between draws of gSDE's noise", "on_policy")
+    sde_sample_freq: Count = setting(4, "Networks", "Steps between draws of gSDE's noise", "on_policy", needs="use_sde=true")
 
     replay_capacity: Count = setting(1_000_000, "Off-policy", "Transitions that the replay holds", "off_policy")
     num_steps_sampled_before_learning_starts: Int = setting(1000, "Off-policy", "Env steps of uniform actions before the first update", "off_policy", ge=0)
@@ -110,21 +119,21 @@ class Settings(BaseModel):
     policy_delay: Count = setting(1, "Off-policy", "Q steps for each step of the actor and the targets", "deterministic")
     exploration_noise: NonNegative = setting(0.1, "Off-policy", "Width of the noise on actions, the bounds being ±1", "deterministic")
     target_noise: NonNegative = setting(0.2, "Off-policy", "Width of the noise that smooths the target's action", "deterministic")
-    target_noise_clip: NonNegative = setting(0.5, "Off-policy", "Limit on that noise", "deterministic")
+    target_noise_clip: NonNegative = setting(0.5, "Off-policy", "Limit on that noise", "deterministic", needs="target_noise!=0")
     advantage_weight: NonNegative = setting(0.003, "Off-policy", "Weight (η) of UGTC's pull toward stored actions, in units of the mean size of Q", "off_policy ugtc")
     advantage_window: Int = setting(16, "Off-policy", "Steps in a replay window", "off_policy ugtc", ge=1, le=4096)
-    advantage_width: Positive = setting(0.3, "Off-policy", "Width of the Gaussian that stands for a deterministic actor in that pull", "deterministic ugtc")
+    advantage_width: Positive = setting(0.3, "Off-policy", "Width of the Gaussian that stands for a deterministic actor in that pull", "deterministic ugtc", needs="advantage_weight!=0")
     q_subset: Count | None = setting(None, "Off-policy", "The target is the lowest of this many chains, drawn at random (REDQ); null is all", "off_policy lt")
     optimism: NonNegative = setting(0.0, "Off-policy", "Explore toward Q's mean plus this many deviations (OAC); 0 is off", "off_policy lt")
-    optimism_kl: Positive = setting(0.5, "Off-policy", "How far, as a KL divergence, optimism moves the exploring policy", "off_policy lt")
+    optimism_kl: Positive = setting(0.5, "Off-policy", "How far, as a KL divergence, optimism moves the exploring policy", "off_policy lt", needs="optimism!=0")
     backup_sharpness: NonNegative = setting(0.0, "Off-policy", "How sharply uncertain targets are weighted down (SUNRISE); 0 is off", "off_policy lt")
 
     lambda_fast: Share = setting(GateSpec.lambda_fast, "UGTC", "λ of the fast critic", "ugtc", role=Role.MUTABLE)
     lambda_slow: Share = setting(GateSpec.lambda_slow, "UGTC", "λ of the slow ensemble", "ugtc", role=Role.MUTABLE)
     ensemble_size: Int = setting(GateSpec.ensemble_size, "UGTC", "Slow critics (M)", "ugtc", ge=2, le=64, role=Role.STRUCTURE)
     ugtc_hiddens: Widths = setting(GateSpec.ugtc_hiddens, "UGTC", "Hidden layers of each critic", "ugtc", role=Role.STRUCTURE)
-    gate_sharpness: NonNegative = setting(GateSpec.gate_sharpness, "UGTC", "Slope of the gate (β)", "ugtc", role=Role.MUTABLE)
-    gate_momentum: Share = setting(GateSpec.gate_momentum, "UGTC", "Memory of the typical disagreement, per iteration (α)", "ugtc", role=Role.MUTABLE)
+    gate_sharpness: NonNegative = setting(GateSpec.gate_sharpness, "UGTC", "Slope of the gate (β)", "ugtc", role=Role.MUTABLE, needs="gate!=constant")
+    gate_momentum: Share = setting(GateSpec.gate_momentum, "UGTC", "Memory of the typical disagreement, per iteration (α)", "ugtc", role=Role.MUTABLE, needs="gate!=constant")
     split_ensemble: bool = setting(False, "UGTC", "Train each slow critic on its own share of each rollout", "ugtc optimized on_policy")
     gate: GateMode = setting(GateSpec.gate, "UGTC", "The gate, or one of its controls", "ugtc")
     gate_constant: Share = setting(GateSpec.gate_constant, "UGTC", "The gate's value when it is constant", "ugtc", role=Role.MUTABLE)
@@ -132,14 +141,14 @@ class Settings(BaseModel):
     sampler: SamplerName = setting("sghmc", "Latent Trajectory", "The critic's dynamics", "lt")
     preconditioned: bool = setting(True, "Latent Trajectory", "Give each parameter its own step size; false takes the paper's step", "lt")
     critic_lr: Schedule = setting(5e-3, "Latent Trajectory", "The chain's largest step; without preconditioning, the paper's ε", "lt", role=Role.MUTABLE)
-    friction: Float = setting(0.1, "Latent Trajectory", "The share of its momentum that SGHMC loses in a step", "lt", gt=0, le=1)
+    friction: Float = setting(0.1, "Latent Trajectory", "The share of its momentum that SGHMC loses in a step", "lt", gt=0, le=1, needs="sampler=sghmc")
     inner_steps: Count = setting(5, "Latent Trajectory", "The chain's passes over each rollout, or over each replay batch, in minibatches", "lt", role=Role.MUTABLE)
     pseudo_population: Count = setting(10_000, "Latent Trajectory", "The number of returns (N) whose posterior is sampled", "lt")
     prior_std: Positive = setting(1.0, "Latent Trajectory", "Width of the Gaussian prior on the critic's parameters", "lt")
     noise_scale: Positive | None = setting(None, "Latent Trajectory", "The returns' noise (σ), in the critic's units; null estimates it", "lt")
     noise_gain: NonNegative = setting(1.0, "Latent Trajectory", "Factor on the injected noise; only 1 samples the posterior", "lt")
     importance_weight: WeightEstimator = setting("none", "Latent Trajectory", "How the weight's denominator is estimated; none is w = 1", "lt", role=Role.STRUCTURE)
-    pool_size: Int = setting(64, "Latent Trajectory", "Critic samples kept for value intervals", ge=8, le=1024, role=Role.STRUCTURE)
+    pool_size: Int = setting(64, "Latent Trajectory", "Critic samples kept for value intervals", ge=8, le=1024, role=Role.STRUCTURE, needs="value_intervals=true")
     value_intervals: bool = setting(False, "Latent Trajectory", "Keep an optimiser's critics for value intervals too, as a baseline", "optimized", role=Role.STRUCTURE)
 
     evaluation_interval: Annotated[Int, Field(ge=0)] | Literal["auto"] | None = setting("auto", "Evaluation", "Iterations between evaluations; auto is ten a run if it has a folder; null or 0 is none")
@@ -257,6 +266,14 @@ class Settings(BaseModel):
             entropy_coeff=value_at(self.entropy_coeff, *now),
             critic_lr=value_at(self.critic_lr, *now),
         )
+
+    def uses(self, name: str) -> bool:
+        """Whether the other settings let this one have an effect."""
+        other, _, wanted = declared(name)["needs"].partition("=")
+        switch = other.removesuffix("!")
+        if not switch or not applies(switch, self.parts):
+            return True
+        return bool(getattr(self, switch) == parse_yaml(wanted, name)) == (switch == other)
 
     def as_dict(self) -> dict[str, Any]:
         """This method's settings, as data that YAML can hold."""
