@@ -18,7 +18,8 @@ from ray.rllib.core.distribution.torch.torch_distribution import (
 from torch import Tensor
 
 from rllib_ugtc.agent.agent import Agent
-from rllib_ugtc.core.distributions.gaussian import Categorical, Gaussian
+from rllib_ugtc.core.distributions.categorical import Categorical
+from rllib_ugtc.core.distributions.gaussian import Gaussian
 from rllib_ugtc.core.distributions.squashed import LOG_STD_RANGE, SquashedGaussian
 from rllib_ugtc.envs.spaces import ActionCodec
 

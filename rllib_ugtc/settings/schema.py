@@ -73,7 +73,7 @@ class Settings(BaseModel):
 
     # fmt: off
     method: str = setting("ppo", "Run", "The method", role=Role.STRUCTURE)
-    env: str = setting("", "Run", "A Gymnasium id, or module:Id", role=Role.EPISODES)
+    env: str = setting("", "Run", "A Gymnasium id, module:Id, module:Class or module:function", role=Role.EPISODES)
     env_config: dict[str, Any] = setting({}, "Run", "Keyword arguments for the env", role=Role.EPISODES)
     wrappers: Wrappers = setting((), "Run", "Gymnasium wrappers, innermost first: each module:Class, or {module:Class: {arguments}}", role=Role.EPISODES)
     seed: Int = setting(0, "Run", "Every random stream follows from it", ge=0, role=Role.EPISODES)
