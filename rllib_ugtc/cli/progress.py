@@ -8,6 +8,7 @@ from datetime import timedelta
 import rich.progress
 from rich.console import Console
 
+from rllib_ugtc.runs.formatting import format_score, printable
 from rllib_ugtc.runs.progress import Progress
 from rllib_ugtc.settings.schema import Settings
 
@@ -20,7 +21,9 @@ def progress_bar(settings: Settings, progress: Progress) -> Iterator[Callable[[]
     """Yields the function to call after each iteration."""
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     total = settings.iterations * settings.rollout_steps
-    console.print(f"{settings.method} on {settings.env}, seed {settings.seed}, {total:,} steps")
+    console.print(
+        f"{settings.method} on {printable(settings.env)}, seed {settings.seed}, {total:,} steps"
+    )
     bar = rich.progress.Progress(
         rich.progress.BarColumn(bar_width=None),
         rich.progress.TextColumn("{task.description}"),
@@ -45,7 +48,9 @@ def progress_bar(settings: Settings, progress: Progress) -> Iterator[Callable[[]
         left = timedelta(
             seconds=round(max(total - steps, 0) * (now - start) / (steps - first_steps))
         )
-        score = f"{sum(progress.returns) / len(progress.returns):.1f}" if progress.returns else "-"
+        score = (
+            format_score(sum(progress.returns) / len(progress.returns)) if progress.returns else "-"
+        )
         speed = steps / progress.train_seconds
         text = f"{steps / total:4.0%}  return {score:>8}  {speed:7,.0f} steps/s  {left} left"
         if console.is_terminal:

@@ -3,9 +3,11 @@
 import shlex
 import sys
 from pathlib import Path
+from threading import Event
 
-from rllib_ugtc.cli.training import interruption
 from rllib_ugtc.errors import InputError
+from rllib_ugtc.runs.formatting import printable
+from rllib_ugtc.runs.signals import interruption
 from rllib_ugtc.tune import display
 from rllib_ugtc.tune.manifest import Manifest
 from rllib_ugtc.tune.plan import plan
@@ -54,10 +56,14 @@ def sweep(file: Path, out: str | None) -> None:
 def _run(planner: Planner) -> None:
     from rllib_ugtc.tune.execution import cluster, execute
 
-    with cluster(planner.arms, planner.manifest.storage) as token:
+    begun = Event()
+    with (
+        interruption(has_begun=begun.is_set) as interrupted,
+        cluster(planner.arms, planner.manifest.storage) as token,
+    ):
+        begun.set()
         planner.manifest.save()
-        # After Ray has started, as that replaces the handler of SIGTERM.
-        with interruption() as interrupted, display.progress(planner.arms) as show:
+        with display.progress(planner.arms) as show:
             execute(planner, token, interrupted, show)
 
 
@@ -89,4 +95,4 @@ def _name_missing(planner: Planner) -> None:
 
 
 def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)

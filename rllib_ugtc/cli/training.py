@@ -2,14 +2,12 @@
 
 import re
 import shlex
-import signal
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from threading import Event
 from typing import Any
 
 from rllib_ugtc.cli.progress import progress_bar
@@ -18,10 +16,13 @@ from rllib_ugtc.errors import EnvError, InputError
 from rllib_ugtc.runs import checkpoint
 from rllib_ugtc.runs.curve import PICTURE
 from rllib_ugtc.runs.files import WriteError
-from rllib_ugtc.runs.folder import CONFIG, SUMMARY, check_unused
+from rllib_ugtc.runs.folder import CONFIG, SUMMARY, RunFolder, check_unused, read_config
+from rllib_ugtc.runs.formatting import format_score, printable
+from rllib_ugtc.runs.signals import interruption
 from rllib_ugtc.runs.trust import check_brings_no_code
+from rllib_ugtc.runs.versions import completed
 from rllib_ugtc.settings.reading import parse_yaml, read_mapping
-from rllib_ugtc.settings.resolve import resolve
+from rllib_ugtc.settings.resolve import merged, resolve, setting_of
 from rllib_ugtc.settings.schema import Settings
 
 
@@ -33,32 +34,34 @@ def train(
     *,
     preset: bool,
 ) -> None:
-    from_file = read_mapping(file) if file else {}
-    typed = dict(map(_assignment, assignments))
+    from_file = read_config(file) if file else {}
+    typed = merged(*(dict([_assignment(text)]) for text in assignments))
     for name, value in flags.items():
         if value is not None and typed.setdefault(name, value) is not value:
             raise InputError(f"{name} is given both by --set and as {value!r}; keep one of them")
-    sources = {name: str(file) for name in from_file if name not in typed}
-    settings = resolve(from_file | typed, preset=preset, sources=sources)
+    sources = {setting_of(name): str(file) for name in from_file if setting_of(name) not in typed}
+    settings = resolve(merged(from_file, typed), preset=preset, sources=sources)
     EnvSource.find(settings.env, settings.env_config)
     if out:
         check_unused(out)
     _run(settings, out or _free_folder(settings), resume=False)
 
 
-def resume(run: Path, steps: str | None) -> None:
+def resume(run: Path, steps: str | None, env: str | None = None) -> None:
     if not (run / CONFIG).is_file():
         raise InputError(f"{run} is not a run folder: it has no {CONFIG}")
-    given = read_mapping(run / CONFIG)
-    sources = {name: str(run / CONFIG) for name in given if not (steps and name == "steps")}
-    settings = resolve(given | ({"steps": steps} if steps else {}), preset=False, sources=sources)
+    given = completed(read_mapping(run / CONFIG))
+    typed = {name: value for name, value in (("steps", steps), ("env", env)) if value}
+    sources = {name: str(run / CONFIG) for name in given if name not in typed}
+    settings = resolve(given | typed, preset=False, sources=sources)
     if checkpoint.series(run) and (run / SUMMARY).exists():
         reached = checkpoint.load(run, groups=["model"]).progress["env_steps"]
         if reached >= settings.steps:
             print(f"{run} is finished, at {reached:,} steps; to go on, give a larger --steps")
             return
-    check_brings_no_code(settings.env, run)
-    _run(settings, run, resume=True)
+    if not env:
+        check_brings_no_code(settings.env, run)
+    _run(settings, run, resume=True, env=env)
 
 
 def _assignment(text: str) -> tuple[str, Any]:
@@ -74,14 +77,17 @@ def _free_folder(settings: Settings) -> Path:
     return next(path for path in paths if not path.exists())
 
 
-def _run(settings: Settings, out: Path, *, resume: bool) -> None:
+def _run(settings: Settings, out: Path, *, resume: bool, env: str | None = None) -> None:
     from rllib_ugtc.rllib.config import UGTCConfig
 
-    algorithm = UGTCConfig.of(settings, run_dir=out, resume=resume).build_algo()
-    progress, recorder = algorithm.progress, algorithm.recorder
-    if resume:
-        _describe_resumption(algorithm)
-    with interruption() as interrupted:
+    algorithm: Any = None
+    with interruption(
+        can_break=lambda: algorithm.is_stepping_envs, has_begun=lambda: algorithm is not None
+    ) as interrupted:
+        algorithm = UGTCConfig.of(settings, run_dir=out, resume=resume).build_algo()
+        progress, recorder = algorithm.progress, algorithm.recorder
+        if resume:
+            _describe_resumption(algorithm)
         try:
             with _reported(), progress_bar(settings, progress) as show:
                 while progress.env_steps < settings.steps and not interrupted.is_set():
@@ -90,8 +96,11 @@ def _run(settings: Settings, out: Path, *, resume: bool) -> None:
                 if recorder.summary is None and not interrupted.is_set():
                     algorithm.finish()
         finally:
+            place = _whereabouts(recorder.folder, out)
             with _reported():
                 algorithm.stop()
+    if place is None:
+        sys.exit(f"Stopped at {progress.env_steps:,} steps; the run's folder is gone")
     if (summary := recorder.summary) is None:
         saved, reached = recorder.saved_steps, progress.env_steps
         state = (
@@ -99,14 +108,23 @@ def _run(settings: Settings, out: Path, *, resume: bool) -> None:
             if saved == reached and saved
             else f"Stopped at {reached:,} steps, of which {saved:,} are saved"
         )
-        sys.exit(f"{state}. To continue: {shlex.join(['ugtc', 'resume', str(out)])}")
+        command = ["ugtc", "resume", str(place), *(["--env", env] if env else [])]
+        sys.exit(f"{state}. To continue: {printable(shlex.join(command))}")
     print(
-        f"Score       {summary['eval_return_mean']:.1f} ± {summary['eval_return_std']:.1f} "
+        f"Score       {format_score(summary['eval_return_mean'], summary['eval_return_std'])} "
         f"over {summary['eval_episodes']} fresh episodes\n"
         f"Training    {summary['env_steps']:,} steps in {summary['train_seconds']:.1f} s\n"
-        f"Run folder  {out}\n"
-        f"Curve       {out / PICTURE}"
+        f"Run folder  {place}\n"
+        f"Curve       {place / PICTURE}"
     )
+
+
+def _whereabouts(folder: RunFolder, out: Path) -> Path | None:
+    """The folder as it was typed, or its new name, or None if it was deleted."""
+    try:
+        return out if folder.path == out.expanduser().absolute() else folder.path
+    except WriteError:
+        return None
 
 
 def _describe_resumption(algorithm: Any) -> None:
@@ -116,7 +134,7 @@ def _describe_resumption(algorithm: Any) -> None:
     else:
         print("There is no checkpoint yet; starting from the beginning", file=sys.stderr)
     for name, (before, now) in algorithm.changes.items():
-        print(f"{name} was {before} and is now {now}", file=sys.stderr)
+        print(printable(f"{name} was {before} and is now {now}"), file=sys.stderr)
 
 
 @contextmanager
@@ -132,21 +150,3 @@ def _reported() -> Iterator[None]:
         print(f"ugtc: {error}", file=sys.stderr)
     except Exception:
         traceback.print_exc()
-
-
-@contextmanager
-def interruption() -> Iterator[Event]:
-    """The first Ctrl-C or SIGTERM asks for a stop after the iteration. A second stops at once."""
-    interrupted = Event()
-
-    def handle(*_: object) -> None:
-        if interrupted.is_set():
-            raise KeyboardInterrupt
-        interrupted.set()
-
-    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield interrupted
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

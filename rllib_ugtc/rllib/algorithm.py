@@ -4,7 +4,8 @@ import copy
 import logging
 import math
 import time
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.utils import deep_update
 from ray.tune import PlacementGroupFactory
 
-from rllib_ugtc.agent.agent import Agent
+from rllib_ugtc.agent.agent import Agent, to_arrays
 from rllib_ugtc.core.acceleration.kernels import torch_threads
 from rllib_ugtc.core.algorithms.diagnostics import Diagnostics
 from rllib_ugtc.core.data.rollout import join
@@ -27,10 +28,11 @@ from rllib_ugtc.rllib.hooks import Hooks
 from rllib_ugtc.rllib.module import UGTCRLModule
 from rllib_ugtc.rllib.workers import Workers
 from rllib_ugtc.runs import checkpoint
-from rllib_ugtc.runs.checkpoint import Arrays, Checkpoint
-from rllib_ugtc.runs.folder import RunFolder
+from rllib_ugtc.runs.checkpoint import CONFIG, Arrays, Checkpoint
+from rllib_ugtc.runs.folder import RunFolder, is_run, read_config
 from rllib_ugtc.runs.progress import Progress
 from rllib_ugtc.runs.recorder import Recorder
+from rllib_ugtc.runs.redaction import check_secrets_given
 from rllib_ugtc.sampling.evaluation import Score
 
 AUTO_EVALUATIONS = 10
@@ -59,8 +61,6 @@ class UGTC(checkpoints.Checkpointing, Algorithm):
     def default_resource_request(cls, config: Any) -> PlacementGroupFactory:
         config = UGTCConfig().update_from_dict(config)
         config.validate()
-        if not config.runs_users_code:  # which may add keys
-            results.check_stop_criteria()
         placement = config.placement()
         if ray.is_initialized():
             check_supply(placement.bundles)
@@ -69,6 +69,13 @@ class UGTC(checkpoints.Checkpointing, Algorithm):
     def setup(self, config: UGTCConfig) -> None:
         self._clock = time.monotonic()
         self.settings = config.settings
+        check_secrets_given(self.settings)
+        path = None if config.run_dir is None else Path(config.run_dir).expanduser().absolute()
+        if path and config.resume and is_run(path) and (path / CONFIG).is_file():
+            with suppress(InputError):  # the checkpoint has the same to say
+                self._configure(
+                    config := checkpoints.inheriting(config, read_config(path / CONFIG))
+                )
         self._call = Hooks(config, algorithm=self)
         self.callbacks = self._call.objects
         logging.getLogger("ray.rllib").setLevel(config.log_level)
@@ -77,13 +84,11 @@ class UGTC(checkpoints.Checkpointing, Algorithm):
         self.changes: dict[str, tuple[Any, Any]] = {}  # of settings, from the restored checkpoint's
         self.episodes_restored = False
         self._whole = True  # false during an update, and after one that was broken off
-        with torch_threads(self.settings.num_threads):
-            self._workers = workers = Workers(config, self._exits)
-        self.env_runner_group, self.learner_group = workers.runners, workers.learners
-        self.module, self._remote = workers.module, workers.remote
+        self.is_stepping_envs = False  # meanwhile, an interruption loses nothing that was learned
+        self._worker_exits = self._exits.enter_context(ExitStack())
+        self._start_workers(config)
         self._extended = config.runs_users_code
-        if config.run_dir is not None:
-            path = Path(config.run_dir).expanduser().absolute()
+        if path:
             folder = RunFolder(path, self.settings, resume=config.resume)
             self._exits.callback(folder.close)
             if config.resume and checkpoint.series(path):
@@ -93,11 +98,20 @@ class UGTC(checkpoints.Checkpointing, Algorithm):
                 self.recorder.begin(self.progress)
         self._call("on_algorithm_init", metrics_logger=self.metrics)
 
+    def _start_workers(self, config: UGTCConfig) -> None:
+        with torch_threads(self.settings.num_threads):
+            self._workers = workers = Workers(config, self._worker_exits)
+        self.env_runner_group, self.learner_group = workers.runners, workers.learners
+        self.module, self._remote = workers.module, workers.remote
+
+    def _configure(self, config: UGTCConfig) -> None:
+        config.freeze()
+        self.config, self.settings = config, config.settings
+
     def step(self) -> dict[str, Any]:
         settings, progress = self.settings, self.progress
         self._check_whole()
-        if self.recorder:
-            self.recorder.follow(progress)
+        self._catch_up()
         episodes_before = progress.episodes
         try:
             with torch_threads(settings.num_threads):  # idle threads spin, on the runners' cores
@@ -105,13 +119,16 @@ class UGTC(checkpoints.Checkpointing, Algorithm):
         except BaseException:
             self._workers.set_envs({})  # they are past the last rollout that was learned from
             raise
-        score = self._evaluate() if self._evaluation_due() else None
-        self._tick()
+        score = self._record(diagnostics)
         spent = progress.env_steps >= settings.steps
-        if self.recorder:
-            self.recorder.record(progress, diagnostics, score)
-            if spent and self.recorder.summary is None:
-                self.finish()
+        if spent and self.recorder and self.recorder.summary is None:
+            self.finish()
+        if self._storage and progress.ends_budget(settings) and "steps" not in self.config.given:
+            logging.getLogger(__name__).warning(
+                "this trial has had its default budget of %d steps, and goes on until the Tuner "
+                "stops it; if it should have ended, check the keys of `stop`, or set steps",
+                settings.steps,
+            )
         return results.training(
             settings,
             progress,
@@ -124,10 +141,32 @@ class UGTC(checkpoints.Checkpointing, Algorithm):
             done=spent and "steps" in self.config.given,
         )
 
+    def _record(self, diagnostics: Diagnostics) -> Score | None:
+        """End an iteration: evaluate if that is due, and write its row."""
+        score, progress = None, self.progress
+        if self._evaluation_due():
+            progress.unrecorded = asdict(diagnostics) if self.recorder else None
+            score = self._evaluate()
+        progress.unrecorded = None
+        self._tick()
+        if self.recorder:
+            self.recorder.record(progress, diagnostics, score.as_dict() if score else None)
+        return score
+
+    def _catch_up(self) -> None:
+        """Bring the folder to the state in memory, with any evaluation that was broken off."""
+        if self.recorder:
+            self.recorder.follow(self.progress)
+            if self.progress.unrecorded:
+                self._record(Diagnostics(**self.progress.unrecorded))
+                self.recorder.save(self.progress, again=True)
+        self.progress.unrecorded = None
+
     def training_step(self) -> tuple[Diagnostics, dict[str, float]]:
         """Sample one rollout on every runner, then learn from them all."""
         progress, start = self.progress, time.perf_counter()
-        samples = self._workers.collect(progress.iteration)
+        with self._stepping_envs():
+            samples = self._workers.collect(progress.iteration)
         sampled = time.perf_counter()
 
         rollout = join([sample.rollout for sample in samples])
@@ -167,11 +206,11 @@ class UGTC(checkpoints.Checkpointing, Algorithm):
         """Complete the run folder, and return its summary. Reaching `steps` calls this."""
         if self.recorder is None:
             raise InputError("there is no run folder to finish; set run_dir")
-        self.recorder.follow(self.progress)
+        self._catch_up()
         self.recorder.save(self.progress)
         score = self._evaluate(fresh=True)
         self._tick()
-        return self.recorder.conclude(self.progress, score)
+        return self.recorder.conclude(self.progress, score.as_dict())
 
     def cleanup(self) -> None:
         with self._exits:
@@ -196,13 +235,25 @@ class UGTC(checkpoints.Checkpointing, Algorithm):
 
     def restore_snapshot(self, saved: Checkpoint) -> None:
         checkpoints.check_users_code(saved, self._workers.connectors, self._workers.extensions)
-        checkpoints.check_fit(saved, self.settings, self.module.get_state())
-        groups = checkpoints.usable_groups(saved, self.settings)
+        config = checkpoints.inheriting(self.config, saved.settings.as_dict())
+        settings, agent, model = config.settings, self.module.agent, self.module.get_state()
+        if config is not self.config:
+            spaces = agent.observation_codec.description, agent.action_codec.description
+            model = to_arrays(Agent(settings, *spaces).model)
+        checkpoints.check_fit(saved, settings, model)
+        groups = checkpoints.usable_groups(saved, settings)
         if self.recorder:  # a restore only to look at a policy must cost the folder nothing
             if self._whole:
                 self.recorder.save(self.progress)
             self.recorder.leave()
+        if config is not self.config:
+            self._worker_exits.close()
+            self._configure(config)
+            self._start_workers(config)
+            if self.recorder:
+                self.recorder.folder.settings = settings
         self._workers.set_state(groups)
+        checkpoints.warn_of_raised_rates(saved, settings)
         self.changes = checkpoints.changed_settings(saved.settings, self.settings)
         self.episodes_restored = "envs" in groups
         self.progress = Progress(**copy.deepcopy(saved.progress))
@@ -245,11 +296,19 @@ class UGTC(checkpoints.Checkpointing, Algorithm):
 
     def _evaluate(self, *, fresh: bool = False) -> Score:
         self._call("on_evaluate_start", metrics_logger=self.metrics)
-        with torch_threads(self.settings.num_threads):
+        with torch_threads(self.settings.num_threads), self._stepping_envs():
             score = self._workers.evaluate(fresh=fresh)
         figures = results.evaluation(score)
         self._call("on_evaluate_end", metrics_logger=self.metrics, evaluation_metrics=figures)
         return score
+
+    @contextmanager
+    def _stepping_envs(self) -> Iterator[None]:
+        try:
+            self.is_stepping_envs = True
+            yield
+        finally:
+            self.is_stepping_envs = False
 
     def _tick(self) -> None:
         before, self._clock = self._clock, time.monotonic()

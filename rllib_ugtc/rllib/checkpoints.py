@@ -14,10 +14,12 @@ from ray.tune import Checkpoint as TuneCheckpoint
 
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.rllib.config import UGTCConfig
-from rllib_ugtc.runs import checkpoint
+from rllib_ugtc.runs import checkpoint, versions
 from rllib_ugtc.runs.checkpoint import Checkpoint
-from rllib_ugtc.runs.files import replacing
+from rllib_ugtc.runs.files import replacing, upload
+from rllib_ugtc.runs.redaction import redacted, secrets_in
 from rllib_ugtc.runs.trust import check_brings_no_code
+from rllib_ugtc.settings.resolve import merged
 from rllib_ugtc.settings.schema import Role, Settings, with_role
 
 type Location = str | os.PathLike[str] | TuneCheckpoint
@@ -48,17 +50,15 @@ class Checkpointing:
             target, inside = (
                 (filesystem, path) if filesystem else pyarrow.fs.FileSystem.from_uri(path)
             )
-            target.create_dir(inside)
             with tempfile.TemporaryDirectory() as staging:
-                pyarrow.fs.copy_files(
-                    self.save_to_path(staging), inside, destination_filesystem=target
-                )
+                for file in Path(self.save_to_path(staging)).iterdir():
+                    upload(target, f"{inside.rstrip('/')}/{file.name}", file.read_bytes())
             return path
         folder = Path(path).expanduser().absolute()
         checkpoint.save(self.snapshot(), folder / checkpoint.ALONE)
         # Stock `Algorithm.from_checkpoint` finds the class by these. We never read them.
         config = {k: v for k, v in self.config.to_dict().items() if k not in ("run_dir", "resume")}
-        recipe = {"class": type(self), "ctor_args_and_kwargs": ((config,), {})}
+        recipe = {"class": type(self), "ctor_args_and_kwargs": ((redacted(config),), {})}
         for name, content in {
             self.CLASS_AND_CTOR_ARGS_FILE_NAME: cloudpickle.dumps(recipe),
             "algorithm_state.pkl": cloudpickle.dumps({}),
@@ -69,7 +69,8 @@ class Checkpointing:
         return str(folder)
 
     def restore_from_path(self, path: Location, *, filesystem: Any = None) -> None:
-        """Take a checkpoint's state. This Algorithm's own settings stay in force."""
+        """Take a checkpoint's state. This Algorithm's own settings stay in force, but a run of
+        format 1 keeps its values for later settings that were not given."""
         with _local(path, filesystem) as local:
             self.restore_snapshot(checkpoint.load(local))
 
@@ -80,6 +81,10 @@ class Checkpointing:
             saved = checkpoint.load(local)
             if "env" not in settings:
                 check_brings_no_code(saved.settings.env, local)
+        for name in settings.keys() & {"env_config", "encoder_config"}:
+            if "env" not in settings and any(secrets_in(own := getattr(saved.settings, name))):
+                # Giving a secret again must not drop the entries beside it.
+                settings |= merged({name: own}, {name: settings[name]})
         config = UGTCConfig.of(saved.settings, **settings)
         algorithm = cls(config)  # type: ignore[call-arg]
         try:
@@ -96,13 +101,23 @@ class Checkpointing:
         self.restore_from_path(checkpoint_dir)
 
 
+def inheriting(config: UGTCConfig, saved: dict[str, Any]) -> UGTCConfig:
+    """`config` or, to go on with a run of an earlier format, a copy with the values it keeps."""
+    own, kept = config.settings.as_dict(), versions.inherited(saved, config.given)
+    other = {name: value for name, value in kept.items() if own.get(name, value) != value}
+    return config.copy(copy_frozen=False).update_from_dict(other) if other else config
+
+
 def check_fit(saved: Checkpoint, settings: Settings, model: checkpoint.Arrays) -> None:
     """Refuse a checkpoint whose numbers would mean something else under these settings."""
 
     def form(settings: Settings, model: checkpoint.Arrays) -> dict[str, Any]:
         shapes = {name: array.shape for name, array in model.items()}
         envs = {"the replay's number of envs": settings.total_envs} if settings.replay else {}
-        return {name: getattr(settings, name) for name in with_role(Role.STRUCTURE)} | envs | shapes
+        values = {name: getattr(settings, name) for name in with_role(Role.STRUCTURE)}
+        named = redacted(settings.as_dict())  # a class is saved as its name, and no secret at all
+        values |= {name: named[name] for name in ("encoder", "encoder_config")}
+        return values | envs | shapes
 
     there, here = form(saved.settings, saved.arrays["model"]), form(settings, model)
     for name in there | here:
@@ -128,8 +143,23 @@ def check_users_code(saved: Checkpoint, connectors: list[str], extensions: list[
 
 
 def changed_settings(before: Settings, now: Settings) -> dict[str, tuple[Any, Any]]:
-    old, new = before.as_dict(), now.as_dict()
+    old, new = redacted(before.as_dict()), redacted(now.as_dict())
     return {name: (old.get(name), new[name]) for name in new if old.get(name) != new[name]}
+
+
+def warn_of_raised_rates(saved: Checkpoint, settings: Settings) -> None:
+    """A schedule in percent stretches over a longer budget, and so goes back up."""
+    if settings.steps <= saved.settings.steps:
+        return
+    steps = saved.progress["env_steps"]
+    before = settings.model_copy(update={"steps": saved.settings.steps}).rates(steps)
+    for name in ("lr", "critic_lr") if settings.parts.lt else ("lr",):
+        if (old := getattr(before, name)) < (new := getattr(settings.rates(steps), name)):
+            logging.getLogger(__name__).warning(
+                "the longer budget raises the learning rate: %s goes from %.3g up to %.3g, as its "
+                "schedule is in percent of steps; to stay there, set %s to %.3g",
+                *(name, old, new, name, old),
+            )
 
 
 def usable_groups(saved: Checkpoint, settings: Settings) -> dict[str, checkpoint.Arrays]:

@@ -14,7 +14,6 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import psutil
 import ray
@@ -29,6 +28,8 @@ from ray.tune.registry import _global_registry
 
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.rllib.cluster.resources import Bundles, check_supply
+from rllib_ugtc.runs import signals
+from rllib_ugtc.runs.overrides import attributes, environment
 
 # A private instance declares up to this many CPUs for each real one, so that actors take turns
 # where they would otherwise wait for ever.
@@ -48,15 +49,15 @@ def no_config_upload() -> AbstractContextManager[Any]:
     """Keep EnvRunnerGroup from putting its config in the object store, which would start Ray
     even when no runner is remote."""
     stand_in = SimpleNamespace(**vars(ray) | {"put": lambda value: value})
-    return mock.patch.object(env_runner_group, "ray", stand_in)
+    return attributes(env_runner_group, ray=stand_in)
 
 
 @contextmanager
 def no_address_lookup() -> Iterator[None]:
     """Without an instance, Trainable finds its address by way of a public DNS server's."""
     lookup = ray.util.get_node_ip_address
-    with mock.patch.object(
-        ray.util, "get_node_ip_address", lambda: lookup() if ray.is_initialized() else "127.0.0.1"
+    with attributes(
+        ray.util, get_node_ip_address=lambda: lookup() if ray.is_initialized() else "127.0.0.1"
     ):
         yield
 
@@ -98,14 +99,20 @@ def start_private(cpus: float = 0, **options: Any) -> None:
         ),
         "_system_config": {"enable_worker_prestart": False, "prestart_worker_first_driver": False},
     }
+    # A program that handles SIGTERM means to save first, and needs Ray to live until it has.
+    shielded = _own_handler() is not None
     with (
         private_settings(),
-        mock.patch.object(Node, "start_monitor", lambda _: None),  # one machine cannot scale
+        signals.blocked(signals.TERMINATING if shielded else ()),
+        attributes(Node, start_monitor=lambda _: None),  # one machine cannot scale
         # It prints a paragraph about each dead worker; whoever called the worker says it in a line.
-        mock.patch.object(ray._private.worker, "listen_error_messages", lambda *_: None),
+        attributes(ray._private.worker, listen_error_messages=lambda *_: None),
     ):
         _init(**defaults | options)
-    start_reaper(ray._private.worker._global_node)
+        start_reaper(node := ray._private.worker._global_node)
+    if shielded:  # or Ray's shutdown would wait a second for each to obey its SIGTERM
+        for process in (info.process for infos in node.all_processes.values() for info in infos):
+            process.terminate = process.stdin.close if process.stdin else process.kill
 
 
 def start_reaper(node: Node) -> None:
@@ -133,26 +140,23 @@ def private_settings() -> Iterator[None]:
         Path(get_default_ray_temp_dir()).mkdir(parents=True, exist_ok=True)
         home = tempfile.mkdtemp(prefix="home_", dir=get_default_ray_temp_dir())  # read later on
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        with mock.patch.dict(os.environ, HOME=home, PYTHONUSERBASE=site.getuserbase()):
+        with environment(HOME=home, PYTHONUSERBASE=site.getuserbase()):
             return start_api_server(include_dashboard, *args, **kwargs)
 
-    environment = {
+    variables = {
         ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "off:",
         "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),  # no ~/.ray
     }
     with (
-        mock.patch.dict(os.environ, environment),
-        mock.patch.multiple(
-            ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False
-        ),
-        mock.patch.object(services, "start_api_server", start_without_probe),
+        environment(**variables),
+        attributes(ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False),
+        attributes(services, start_api_server=start_without_probe),
         # On a machine with TPUs, Ray would ask the metadata server about those as well.
-        mock.patch.object(
+        attributes(
             ray._private.accelerators.TPUAcceleratorManager,
-            "get_current_node_num_accelerators",
-            lambda: 0,
+            get_current_node_num_accelerators=staticmethod(lambda: 0),
         ),
     ):
         AuthenticationTokenLoader.instance().reset_cache()  # the nodes read the variable
@@ -179,10 +183,17 @@ def _check_reachable(address: str) -> None:
             ) from None
 
 
-def _init(**options: Any) -> None:
+def _own_handler() -> Any:
+    """The program's handler of SIGTERM, if it has one. An earlier `ray.init` leaves Ray's."""
     handler = signal.getsignal(signal.SIGTERM)
+    is_rays = getattr(handler, "__module__", "").startswith("ray.")
+    return handler if callable(handler) and not is_rays else None
+
+
+def _init(**options: Any) -> None:
+    handler = _own_handler()
     ray.init(**{"logging_level": logging.ERROR} | options)
-    if callable(handler) and handler is not signal.getsignal(signal.SIGTERM):
+    if handler and handler is not signal.getsignal(signal.SIGTERM):
         signal.signal(signal.SIGTERM, handler)  # Ray's own exits at once, with nothing saved
 
 

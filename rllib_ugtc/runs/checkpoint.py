@@ -2,9 +2,11 @@
 
 import json
 import logging
+import math
 import os
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,13 +18,15 @@ from safetensors.numpy import save_file
 
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.runs.files import replacing
-from rllib_ugtc.settings.reading import parse_yaml, to_yaml
+from rllib_ugtc.runs.redaction import WITH_ARGUMENTS, redacted, refilled, secrets_in
+from rllib_ugtc.runs.versions import FORMAT_VERSION, completed
+from rllib_ugtc.settings.reading import parse_yaml, read_mapping, to_yaml
 from rllib_ugtc.settings.schema import Settings
 
-FORMAT_VERSION = 1
 ALONE = "checkpoint.safetensors"  # its name in a folder that holds nothing else
 FOLDER = "checkpoints"  # in a run folder
 BEST = "best.safetensors"
+CONFIG = "config.yaml"
 
 Arrays = dict[str, np.ndarray]
 
@@ -53,18 +57,25 @@ def series(run: Path) -> list[Path]:
     return sorted((run / FOLDER).glob("step_*.safetensors"), reverse=True)
 
 
+def run_folder_of(path: str | os.PathLike[str]) -> Path | None:
+    """The run folder that `path` is, or among whose checkpoints it is."""
+    path = Path(path).expanduser().absolute()
+    folder = path.parent if path.is_file() else path
+    folder = folder.parent if folder.name == FOLDER and not (folder / CONFIG).exists() else folder
+    return folder if (folder / CONFIG).is_file() and (folder / FOLDER).is_dir() else None
+
+
 def save(saved: Checkpoint, file: Path) -> None:
-    content = json.dumps(
-        {
-            "settings": to_yaml(saved.settings.as_dict()),
-            "observation_space": saved.observation_space,
-            "action_space": saved.action_space,
-            "progress": saved.progress,
-            "connectors": saved.connectors,
-            "extensions": saved.extensions,
-            "checksums": {group: _checksum(arrays) for group, arrays in saved.arrays.items()},
-        }
-    )
+    fields = {
+        "settings": to_yaml(redacted(saved.settings.as_dict())),
+        "observation_space": saved.observation_space,
+        "action_space": saved.action_space,
+        "progress": saved.progress,
+        "connectors": saved.connectors,
+        "extensions": saved.extensions,
+        "checksums": {group: _checksum(arrays) for group, arrays in saved.arrays.items()},
+    }
+    content = json.dumps(_finite(fields), allow_nan=False)
     header = {"format_version": str(FORMAT_VERSION), "content": content, "crc": _crc(content)}
     flat = {
         f"{group}/{name}": np.asarray(array, order="C")
@@ -108,7 +119,7 @@ def _read(path: Path, groups: Sequence[str] | None) -> Checkpoint:
             if (version := int(header["format_version"])) <= FORMAT_VERSION:
                 if _crc(header["content"]) != header["crc"]:
                     raise ValueError("wrong checksum")
-                content = json.loads(header["content"])
+                content = json.loads(header["content"], object_hook=_non_finite)
                 checksums = content.pop("checksums")
                 arrays: dict[str, Arrays] = {g: {} for g in checksums if not groups or g in groups}
                 for key in file.keys():  # noqa: SIM118
@@ -124,12 +135,38 @@ def _read(path: Path, groups: Sequence[str] | None) -> Checkpoint:
             f"{path} has format version {version}, and this release reads up to "
             f"{FORMAT_VERSION}; upgrade rllib-ugtc"
         )
-    given = parse_yaml(content.pop("settings"), str(path))
+    given = _with_secrets(completed(parse_yaml(content.pop("settings"), str(path))), path)
     try:
         settings = Settings(**given)
     except ValidationError as error:
         raise InputError(f"{path} holds settings that this release refuses: {error}") from None
     return Checkpoint(settings, arrays=arrays, **content)
+
+
+def _with_secrets(settings: dict[str, Any], file: Path) -> dict[str, Any]:
+    """A checkpoint holds none. While it lies in its run folder, that folder's config has them."""
+    if any(secrets_in(settings)) and (run := run_folder_of(file)):
+        with suppress(InputError):
+            own = read_mapping(run / CONFIG)
+            if own.get("env") == settings.get("env"):
+                names = settings.keys() & own.keys() & set(WITH_ARGUMENTS)
+                return settings | {name: refilled(settings[name], own[name]) for name in names}
+    return settings
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity or NaN, so they are written as in `{"$float": "-inf"}`."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return (
+        {"$float": str(value)} if isinstance(value, float) and not math.isfinite(value) else value
+    )
+
+
+def _non_finite(entry: dict[str, Any]) -> Any:
+    return float(entry["$float"]) if entry.keys() == {"$float"} else entry
 
 
 def _crc(text: str) -> str:

@@ -1,12 +1,14 @@
 """Writing a file so that it is either whole or as it was."""
 
-import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from itertools import takewhile
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
-from rllib_ugtc.errors import InputError
+if TYPE_CHECKING:
+    from pyarrow.fs import FileSystem
 
 
 class WriteError(OSError):
@@ -46,19 +48,16 @@ def write_text(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
-def hold_lock(path: Path) -> int | None:
-    """A descriptor that holds the lock until it is closed, or None if another process has it.
-
-    The system drops the lock when the process ends, however it ends.
-    """
+def upload(filesystem: FileSystem, path: str, content: bytes) -> None:
+    """Write one object. Folders are made only where the store needs them: S3 does not, and
+    making one there writes a marker for each of its ancestors."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o666)
-    except OSError as error:
-        raise InputError(f"cannot write to {path.parent}: {error.strerror}") from None
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        return None
-    return descriptor
+        stream = filesystem.open_output_stream(path, compression=None)
+    except OSError:
+        parents = [str(parent) for parent in PurePosixPath(path).parents[:-1]]
+        missing = takewhile(lambda p: filesystem.get_file_info(p).type.name == "NotFound", parents)
+        for folder in reversed(list(missing)):
+            filesystem.create_dir(folder, recursive=False)
+        stream = filesystem.open_output_stream(path, compression=None)
+    with stream:
+        stream.write(content)

@@ -1,25 +1,24 @@
 """A run's figures over env steps, as `metrics.csv` and as TensorBoard events."""
 
-import csv
-import io
 import math
+import re
 import struct
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pyarrow.csv
-from google.protobuf.message import DecodeError
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import HistogramProto
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from rllib_ugtc.runs.files import replacing, write_text, writing
+from rllib_ugtc.runs.files import write_text, writing
 
 TABLE = "metrics.csv"
 EVENTS = "events.out.tfevents.0.ugtc"
+_NUMBERS = re.compile(rb"\d+(,(-?(\d+(\.\d*)?([eE][-+]?\d+)?|inf))?)*\r?\n")
 
 # Each column of the table, with its TensorBoard tag. The header is fixed, so a figure that first
 # appears late has its place.
@@ -74,29 +73,30 @@ def parse_table(data: bytes, names: Sequence[str]) -> dict[str, np.ndarray]:
 
 
 class Logs:
-    """Appends to both files, after dropping what they hold beyond `env_steps`."""
+    """Appends to the table and the events, after dropping what they hold beyond `env_steps`."""
 
     def __init__(self, run: Path, env_steps: int) -> None:
-        self.run, text = run, io.StringIO()
-        table = csv.DictWriter(text, COLUMNS, extrasaction="ignore", lineterminator="\n")
-        table.writeheader()
-        table.writerows(r for r in _whole_rows(run / TABLE) if int(r["env_steps"]) <= env_steps)
-        write_text(run / TABLE, text.getvalue())
+        self.run = run
+        rows = [_line(row) for row in _whole_rows(run / TABLE) if row["env_steps"] <= env_steps]
+        write_text(run / TABLE, "".join([",".join(COLUMNS) + "\n", *rows]))
         self._table = (run / TABLE).open("a", encoding="utf-8")
 
-        kept = [record for step, record in _whole_records(run / EVENTS) if step <= env_steps]
-        with replacing(run / EVENTS) as draft:
-            draft.write_bytes(b"".join(kept))
-        self._events = RecordWriter((run / EVENTS).open("ab"))
-        if not kept:
+        # A running TensorBoard keeps its place in the file, so nothing written may change.
+        self._events_name = _appendable_events(run)
+        with writing(run / self._events_name):
+            file = (run / self._events_name).open("ab")
+        self._events = RecordWriter(file)
+        if not file.tell():
             self._emit(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        # SummaryWriter's `purge_step`. Twice, as TensorBoard takes a run's first for its start.
+        restart = SessionLog(status=SessionLog.START)
+        for _ in range(2):
+            self._emit(Event(wall_time=time.time(), step=env_steps + 1, session_log=restart))
 
     def write(self, row: dict[str, float], gate_histogram: Sequence[int] | None) -> None:
-        present = {name: row[name] for name in COLUMNS if not math.isnan(row.get(name, math.nan))}
-        cells = {name: f"{value:.7g}" for name, value in present.items()}
-        cells["env_steps"] = str(row["env_steps"])
+        present = _present(row)
         with writing(self.run / TABLE):
-            self._table.write(",".join(cells.get(name, "") for name in COLUMNS) + "\n")
+            self._table.write(_line(row))
             self._table.flush()
 
         event = Event(wall_time=time.time(), step=row["env_steps"])
@@ -119,28 +119,36 @@ class Logs:
                 log.close()
 
     def _emit(self, event: Event) -> None:
-        with writing(self.run / EVENTS):
+        with writing(self.run / self._events_name):
             self._events.write(event.SerializeToString())
             self._events.flush()
 
 
-def _whole_rows(path: Path) -> list[dict[str, str]]:
-    """A killed run may leave part of a line at the end, and a power cut anything."""
-    text = path.read_text("utf-8-sig", errors="replace") if path.exists() else ""
-    lines = [line for line in text.split("\n")[:-1] if line.isprintable()]
-    return [row for row in csv.DictReader(lines) if row.get("env_steps", "").isdecimal()]
+def _present(row: dict[str, float]) -> dict[str, float]:
+    return {name: row[name] for name in COLUMNS if not math.isnan(row.get(name, math.nan))}
 
 
-def _whole_records(path: Path) -> Iterator[tuple[int, bytes]]:
-    """Each event's step and bytes. A record is its length (8), a CRC (4), the event, a CRC (4)."""
-    data, start = path.read_bytes() if path.exists() else b"", 0
-    while start + 12 <= len(data):
-        end = start + 16 + struct.unpack_from("<Q", data, start)[0]
-        if not start + 16 < end <= len(data):
-            return
-        try:
-            event = Event.FromString(data[start + 12 : end - 4])
-        except DecodeError:
-            return
-        yield event.step, data[start:end]
-        start = end
+def _line(row: dict[str, float]) -> str:
+    cells = {name: f"{value:.7g}" for name, value in _present(row).items()}
+    cells["env_steps"] = str(int(row["env_steps"]))
+    return ",".join(cells.get(name, "") for name in COLUMNS) + "\n"
+
+
+def _whole_rows(path: Path) -> list[dict[str, float]]:
+    """A power cut may leave anything in the file, so only lines of numbers are read."""
+    header, *lines = (path.read_bytes() if path.exists() else b"").splitlines(True) or [b""]
+    whole = [x for x in lines if _NUMBERS.fullmatch(x) and x.count(b",") == header.count(b",")]
+    if not whole:
+        return []
+    table = parse_table(b"".join([header, *whole]), list(COLUMNS))
+    return [dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)]
+
+
+def _appendable_events(run: Path) -> str:
+    """The newest event file's name or, if that ends in a broken record, the next file's."""
+    names = sorted(file.name for file in run.glob(f"{EVENTS}*"))
+    data, end = (run / names[-1]).read_bytes() if names else b"", 0
+    # A record is its length (8 bytes), a CRC (4), the event, and a CRC (4).
+    while end + 12 <= len(data) and (length := struct.unpack_from("<Q", data, end)[0]):
+        end += 16 + length
+    return (names or [EVENTS])[-1] if end == len(data) else f"{EVENTS}.{len(names):06d}"

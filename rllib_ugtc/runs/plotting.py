@@ -7,7 +7,8 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
-from unittest import mock
+
+from rllib_ugtc.runs.overrides import environment
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -21,7 +22,7 @@ def figure(width: float, height: float) -> Iterator[Figure]:
         logging.getLogger("matplotlib.font_manager").setLevel(logging.ERROR)
         with (
             tempfile.TemporaryDirectory() as scratch,
-            mock.patch.dict(os.environ, MPLCONFIGDIR=scratch),
+            environment(MPLCONFIGDIR=scratch),
         ):
             import matplotlib.figure
     import matplotlib.figure

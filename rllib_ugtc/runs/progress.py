@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from rllib_ugtc.settings.schema import Settings
 
@@ -18,6 +19,8 @@ class Progress:
     best_return: float | None = None
     returns: list[float] = field(default_factory=list)  # of the last WINDOW episodes
     lengths: list[int] = field(default_factory=list)
+    # The latest update's diagnostics, until its evaluation is over and its row is written.
+    unrecorded: dict[str, Any] | None = None
 
     def ends_budget(self, settings: Settings) -> bool:
         """Whether the latest rollout is the one that reached `steps`."""

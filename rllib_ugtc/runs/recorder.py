@@ -8,9 +8,10 @@ from rllib_ugtc.core.algorithms.diagnostics import Diagnostics
 from rllib_ugtc.runs.checkpoint import Checkpoint
 from rllib_ugtc.runs.folder import RunFolder
 from rllib_ugtc.runs.progress import Progress, episode_figures
-from rllib_ugtc.sampling.evaluation import Score
 
 MAX_ROWS = 500  # a run of tiny iterations would otherwise spend its time logging
+
+type Score = dict[str, Any]  # an evaluation's figures, with `return_mean` among them
 
 
 class Recorder:
@@ -24,7 +25,7 @@ class Recorder:
         self.replaced = False  # whether a restore has replaced the state that the folder gave
 
     def begin(self, progress: Progress) -> None:
-        self.folder.begin(progress.env_steps)
+        self.folder.begin(progress.env_steps, progress.env_steps - bool(progress.unrecorded))
         self.summary = None
         progress.best_return = self.folder.best_return()
         self.saved_steps, self.saved_time = progress.env_steps, time.monotonic()
@@ -52,15 +53,15 @@ class Recorder:
                 **_figures(score),
                 "steps_per_second": progress.env_steps / progress.train_seconds,
             }
-            self.folder.logs.write(row, diagnostics.gate_histogram)
-        if score and (progress.best_return is None or score.returns.mean() >= progress.best_return):
-            progress.best_return = float(score.returns.mean())
+            self.folder.log(row, diagnostics.gate_histogram)
+        if score and (progress.best_return is None or score["return_mean"] >= progress.best_return):
+            progress.best_return = score["return_mean"]
             self.folder.save_best(self.snapshot(brief=True))
         if time.monotonic() - self.saved_time >= settings.checkpoint_seconds:
             self.save(progress)
 
-    def save(self, progress: Progress) -> None:
-        if self.following and progress.env_steps != self.saved_steps:
+    def save(self, progress: Progress, *, again: bool = False) -> None:
+        if self.following and (again or progress.env_steps != self.saved_steps):
             self.folder.save(self.snapshot())
             self.saved_steps, self.saved_time = progress.env_steps, time.monotonic()
 
@@ -83,4 +84,4 @@ class Recorder:
 
 
 def _figures(score: Score | None) -> dict[str, float]:
-    return {f"eval_{name}": value for name, value in score.as_dict().items()} if score else {}
+    return {f"eval_{name}": value for name, value in score.items()} if score else {}

@@ -14,16 +14,19 @@ ECHO_SECONDS = 1.0  # they also send them twice: to the process, and to its grou
 
 
 @contextmanager
-def interruption(can_break: Callable[[], bool] = lambda: True) -> Iterator[threading.Event]:
+def interruption(
+    *, has_begun: Callable[[], bool], can_break: Callable[[], bool] = lambda: True
+) -> Iterator[threading.Event]:
     """The first Ctrl-C, SIGTERM or SIGHUP sets the event. A second raises KeyboardInterrupt if
-    `can_break` says that this loses nothing, and a third raises it in any case."""
+    `can_break` says that this loses nothing, and a third raises it in any case. So does the first
+    before work `has_begun`, as there is nothing to save."""
     interrupted, times = threading.Event(), list[float]()
 
     def handle(number: int) -> None:
         if times and number in TERMINATING and time.monotonic() - times[-1] < ECHO_SECONDS:
             return
         times.append(time.monotonic())
-        if len(times) > 2 or (len(times) == 2 and can_break()):
+        if not has_begun() or len(times) > 2 or (len(times) == 2 and can_break()):
             raise KeyboardInterrupt
         if len(times) == 1:
             interrupted.set()

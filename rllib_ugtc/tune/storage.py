@@ -1,23 +1,25 @@
 """A sweep's folder, local or behind a URI, through pyarrow.fs."""
 
 import json
-import os
 import posixpath
 import secrets
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from pyarrow import fs
 
 from rllib_ugtc.errors import InputError
-from rllib_ugtc.runs.files import hold_lock, replacing
+from rllib_ugtc.runs.files import WriteError, replacing, upload
+from rllib_ugtc.runs.lock import FolderLock
 
 LOCK = ".sweep.lock"
 MARK = ".sweep.mark"
 LEASE_SECONDS = 30.0
+POLL_SECONDS = 0.1
 
 
 class Storage:
@@ -35,6 +37,7 @@ class Storage:
             self.location = self._root = str(Path(location).expanduser().resolve())
             self._files = fs.LocalFileSystem()
         self._on_disk = isinstance(self._files, fs.LocalFileSystem)
+        self._check_held: Callable[[], None] = lambda: None  # raises once a hold is lost
 
     def read(self, name: str) -> bytes | None:
         try:
@@ -44,15 +47,15 @@ class Storage:
             return None
 
     def write(self, name: str, content: bytes) -> None:
+        self._check_held()
         if self._on_disk:
             with replacing(Path(self._at(name))) as draft:
                 draft.write_bytes(content)
-            return
-        self._files.create_dir(posixpath.dirname(self._at(name)))
-        with self._files.open_output_stream(self._at(name), compression=None) as file:
-            file.write(content)
+        else:
+            upload(self._files, self._at(name), content)
 
     def remove(self, name: str) -> None:
+        self._check_held()
         with suppress(FileNotFoundError):
             self._files.delete_file(self._at(name))
 
@@ -87,42 +90,92 @@ class Storage:
 
     @contextmanager
     def _lock(self) -> Iterator[None]:
-        if (lock := hold_lock(Path(self._at(LOCK)))) is None:
-            raise self._taken("let it finish")
-        try:
+        def check() -> None:
+            if (now := lock.folder()) != Path(self._root):
+                raise WriteError(f"{self.location} was moved; go on with --out {now}")
+
+        lock = FolderLock(Path(self._at(LOCK)), self._taken("let it finish"))
+        with closing(lock), self._checking(check):
             yield
-        finally:
-            os.close(lock)
 
     @contextmanager
     def _lease(self) -> Iterator[None]:
         """An object store has no locks, so the holder keeps writing the time into a file."""
         owner, released = secrets.token_hex(8), threading.Event()
 
-        def renew() -> None:
-            self.write(LOCK, json.dumps({"owner": owner, "time": time.time()}).encode())
+        def check() -> None:
+            if self._lease_in(LOCK).get("owner") != owner:
+                raise WriteError(f"{self.location} was deleted, or another sweep has taken it")
 
         def keep() -> None:
             while not released.wait(LEASE_SECONDS / 4):
                 with suppress(OSError):
-                    renew()
+                    self._sign(LOCK, owner)
 
         try:
-            if time.time() - json.loads(self.read(LOCK) or "{}").get("time", 0) >= LEASE_SECONDS:
-                renew()
-            holder = json.loads(self.read(LOCK) or "{}").get("owner")
+            won = self._contend(owner)
         except OSError as error:
             raise InputError(f"cannot write to {self.location}: {error}") from None
-        if holder != owner:
+        if not won:
             raise self._taken(f"let it finish, or if it was killed, wait {LEASE_SECONDS:g} s")
         keeper = threading.Thread(target=keep, daemon=True)
-        keeper.start()
+        with self._checking(check):
+            keeper.start()
+            try:
+                yield
+            finally:
+                released.set()
+                keeper.join()
+                with suppress(WriteError):
+                    self.remove(LOCK)
+
+    def _contend(self, owner: str) -> bool:
+        """Write a claim, then look for others: of any two sweeps, at least one sees the other.
+
+        It gives way to a holder and to a claim that sorts first. A later claim may not have seen
+        this one, so it waits for that to give way or to win.
+        """
+        if self._is_live(LOCK):
+            return False
+        self._sign(claim := f"{LOCK}.{owner}", owner)
+        try:
+            while True:
+                names = [
+                    file.base_name
+                    for file in self._files.get_file_info(fs.FileSelector(self._root))
+                ]
+                claims = [name for name in names if name.startswith(f"{LOCK}.") and name != claim]
+                rivals = list(filter(self._is_live, claims))
+                # Read last, as a winner writes it before it withdraws its claim.
+                if self._is_live(LOCK) or any(rival < claim for rival in rivals):
+                    return False
+                if not rivals:
+                    self._sign(LOCK, owner)
+                    return True
+                time.sleep(POLL_SECONDS)
+                self._sign(claim, owner)
+        finally:
+            self.remove(claim)
+
+    def _sign(self, name: str, owner: str) -> None:
+        self.write(name, json.dumps({"owner": owner, "time": time.time()}).encode())
+
+    def _lease_in(self, name: str) -> dict[str, Any]:
+        try:
+            return json.loads(self.read(name) or "{}")
+        except ValueError:
+            return {}
+
+    def _is_live(self, name: str) -> bool:
+        return time.time() - self._lease_in(name).get("time", 0) < LEASE_SECONDS
+
+    @contextmanager
+    def _checking(self, check: Callable[[], None]) -> Iterator[None]:
+        before, self._check_held = self._check_held, check
         try:
             yield
         finally:
-            released.set()
-            keeper.join()
-            self.remove(LOCK)
+            self._check_held = before
 
     def _taken(self, mend: str) -> InputError:
         return InputError(f"another sweep is writing to {self.location}; {mend}")
