@@ -19,8 +19,8 @@ from rllib_ugtc.tune.report import formats, tables
 from rllib_ugtc.tune.report.figures import BY_STEPS, COLOURS, Line, align, draw_bands
 from rllib_ugtc.tune.report.folder import Folder
 from rllib_ugtc.tune.report.reading import read_trials
+from rllib_ugtc.tune.report.run import Run, Status, Summary
 from rllib_ugtc.tune.report.study import Cell, Study
-from rllib_ugtc.tune.report.trial import Status, Summary, Trial
 from rllib_ugtc.tune.statistics import mean
 
 KEPT = Path(__file__).with_name("results")
@@ -59,7 +59,7 @@ def _read(file: Path) -> list[dict[str, Any]]:
 def load(name: str) -> Study:
     trials = []
     for record in _read(KEPT / f"{name}.jsonl"):
-        trial = Trial(PurePosixPath(record["folder"]), PurePosixPath(name), status=Status.FINISHED)
+        trial = Run(PurePosixPath(record["folder"]), PurePosixPath(name), status=Status.FINISHED)
         trial.variant, trial.chosen = record["variant"], record["chosen"]
         trial.summary = Summary(**record["summary"])
         trial.metrics = {key: np.array(column) for key, column in record["metrics"].items()}
@@ -89,7 +89,7 @@ FIGURES: dict[str, Callable[[Cell], str]] = {
 def print_figures(study: Study) -> None:
     for title, figure_of in FIGURES.items():
         print_header(title, *(task.name for task in study.tasks))
-        for arm in study.arms:
+        for arm in study.entries:
             cells = [figure_of(t.scored[arm]) if arm in t.scored else "" for t in study.tasks]
             print_row([f"`{arm.method}` {arm.variant}".strip(), *cells])
         print()
@@ -98,7 +98,7 @@ def print_figures(study: Study) -> None:
 def draw_curves(study: Study, path: Path) -> None:
     with figure(3.4 * len(study.tasks) + 2, 3) as picture:
         panels = picture.subplots(1, len(study.tasks), squeeze=False)[0]
-        colours = dict(zip(study.arms, cycle(PALETTE)))
+        colours = dict(zip(study.entries, cycle(PALETTE)))
         for task, axes in zip(study.tasks, panels, strict=True):
             lines = [Line(cell, colours[arm]) for arm, cell in task.scored.items()]
             draw_bands(axes, [(line, align(BY_STEPS.of(line.cell.finished))) for line in lines])

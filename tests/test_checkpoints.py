@@ -38,6 +38,10 @@ def run(original, tmp_path):
     return shutil.copytree(original[0], tmp_path / "run")
 
 
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
 def rewrite_header(file, **changes):
     with safe_open(file, "numpy") as opened:
         header = opened.metadata()
@@ -98,25 +102,25 @@ def test_the_checkpoints_folder_of_a_run_loads_too(original):
 def test_a_failed_write_leaves_the_earlier_checkpoint_whole(tmp_path, monkeypatch):
     def fill_the_disk(arrays, file, header):
         Path(file).write_bytes(b"half of it")
-        during.update({path.name: path.read_bytes() for path in tmp_path.iterdir()})
+        during.update(contents(tmp_path))
         raise OSError("No space left on device")
 
     with trained(1, **PENDULUM) as algorithm:
         algorithm.save_to_path(tmp_path)
-        before, during = {path.name: path.read_bytes() for path in tmp_path.iterdir()}, {}
+        before, during = contents(tmp_path), {}
         algorithm.train()
         monkeypatch.setattr(checkpoint, "save_file", fill_the_disk)
         with pytest.raises(OSError, match="No space"):
             algorithm.save_to_path(tmp_path)
     assert during.items() > before.items()
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert contents(tmp_path) == before
 
 
 def test_loading_needs_only_the_safetensors_file_and_runs_no_pickle(tmp_path, monkeypatch):
     with trained(1, **PENDULUM) as algorithm:
         algorithm.save_to_path(tmp_path)
         expected = weights(algorithm)
-    for file in tmp_path.iterdir():
+    for file in contents(tmp_path):
         if file.suffix != ".safetensors":
             file.write_text("no pickle")
     for name in ("load", "loads", "Unpickler"):

@@ -21,7 +21,7 @@ from rllib_ugtc.errors import InputError
 from rllib_ugtc.tune import report
 from rllib_ugtc.tune.report import write_report
 from rllib_ugtc.tune.report.figures import BEST_EVALUATION, align
-from rllib_ugtc.tune.report.trial import Trial
+from rllib_ugtc.tune.report.run import Run
 
 LEVELS = [{"level": at, "coverage": at - 0.1, "width": 4 * at} for at in (0.5, 0.8, 0.95)]
 CALIBRATION = {"coverage": 0.85, "width": 3.8, "mse": 0.4, "levels": LEVELS}
@@ -152,7 +152,7 @@ def test_coverage_is_never_shown_without_width(tmp_path, no_charts):
 def test_curves_end_with_the_shortest_seed_and_best_so_far_never_looks_ahead():
     def trial(steps, returns):
         metrics = {"env_steps": np.array(steps), "eval_return_mean": np.array(returns)}
-        return Trial(None, metrics=metrics)
+        return Run(None, metrics=metrics)
 
     trials = [trial([0, 10, 20, 30], [1, 5, 2, 9]), trial([0, 5, 10, 25], [3, math.nan, 0, 4])]
     grid, values = align(BEST_EVALUATION.of(trials), stepwise=True)

@@ -63,7 +63,7 @@ def launch(folder, stop=None):
             stop(process)
         out, err = process.communicate(timeout=180)
         _, alive = psutil.wait_procs(family, timeout=0)
-        trials = [p for p in alive if p.status() != "zombie" and "LegTrainable" in p.name()]
+        trials = [p for p in alive if p.status() != "zombie" and "StageTrainable" in p.name()]
         assert not psutil.wait_procs(trials, timeout=60)[1]
         return process.returncode, out, err
     finally:

@@ -1,4 +1,4 @@
-"""Searches and resumption, with the legs run one by one in this process."""
+"""Searches and resumption, with the stages run one by one in this process."""
 
 import json
 import math
@@ -38,30 +38,30 @@ def begin(out, **keys):
 
 
 def pretend(score):
-    """Legs that train nothing, and leave a summary with `score(settings)`."""
+    """Stages that train nothing, and leave a summary with `score(settings)`."""
 
-    def run(leg, storage):
-        if (value := score(leg.settings)) is None:
+    def run(stage, storage):
+        if (value := score(stage.settings)) is None:
             return Standing(0, error="boom")
-        summary = {"env_steps": leg.until, "eval_return_mean": value}
-        storage.write(f"{leg.folder}/config.yaml", to_yaml(leg.settings.as_dict()).encode())
-        storage.write(f"{leg.folder}/summary.json", json.dumps(summary).encode())
-        return Standing(leg.until, value)
+        summary = {"env_steps": stage.until, "eval_return_mean": value}
+        storage.write(f"{stage.folder}/config.yaml", to_yaml(stage.settings.as_dict()).encode())
+        storage.write(f"{stage.folder}/summary.json", json.dumps(summary).encode())
+        return Standing(stage.until, value)
 
     return run
 
 
-def train(leg, storage):
-    return Training(leg, storage).advance(math.inf)
+def train(stage, storage):
+    return Training(stage, storage).advance(math.inf)
 
 
 def drive(planner, run, limit=math.inf):
-    legs = []
-    while len(legs) < limit and (taken := planner.take()):
+    stages = []
+    while len(stages) < limit and (taken := planner.take()):
         planner.record(taken[0], run(taken[1], planner.manifest.storage))
-        legs.append(taken[1])
-    assert planner.is_over or len(legs) == limit
-    return legs
+        stages.append(taken[1])
+    assert planner.is_over or len(stages) == limit
+    return stages
 
 
 def near_target(settings):
@@ -175,20 +175,20 @@ def test_pbt_replaces_a_member_that_fails(tmp_path):
     ],
     ids=str,
 )
-def test_a_search_restarted_after_every_leg_ends_as_the_uninterrupted_one(tmp_path, keys):
+def test_a_search_restarted_after_every_stage_ends_as_the_uninterrupted_one(tmp_path, keys):
     keys, run = keys | {"search": LR, "num_samples": 4}, pretend(near_target)
     whole = drive(begin(tmp_path / "whole", **keys), run)
     pieces = []
-    while legs := drive(begin(tmp_path / "pieces", **keys), run, limit=1):
-        pieces += legs
+    while stages := drive(begin(tmp_path / "pieces", **keys), run, limit=1):
+        pieces += stages
     assert sorted(map(repr, pieces)) == sorted(map(repr, whole))
 
 
 def test_additions_run_only_what_is_missing(tmp_path):
     run = pretend(lambda settings: 1.0)
     drive(begin(tmp_path), run)
-    legs = drive(begin(tmp_path, seeds=3, methods=["ppo", "a2c"]), run)
-    assert sorted(leg.folder.removeprefix("CartPole-v1/") for leg in legs) == [
+    stages = drive(begin(tmp_path, seeds=3, methods=["ppo", "a2c"]), run)
+    assert sorted(stage.folder.removeprefix("CartPole-v1/") for stage in stages) == [
         *("a2c/seed0", "a2c/seed1", "a2c/seed2", "ppo/seed2")
     ]
     fewer = begin(tmp_path, settings={"checkpoint_seconds": 5})
@@ -199,8 +199,12 @@ def test_a_seed_added_to_asha_goes_as_far_as_its_setting_went(tmp_path):
     keys = {"search": {"lr": [3, 2, 1]}, "scheduler": "asha", "rungs": 2}
     run = pretend(lambda settings: settings.lr)
     drive(begin(tmp_path, **keys), run)
-    legs = drive(begin(tmp_path, **keys, seeds=3), run)
-    assert [(leg.settings.seed, leg.until) for leg in legs] == [(2, 900), (2, 300), (2, 300)]
+    stages = drive(begin(tmp_path, **keys, seeds=3), run)
+    assert [(stage.settings.seed, stage.until) for stage in stages] == [
+        (2, 900),
+        (2, 300),
+        (2, 300),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -262,16 +266,16 @@ def test_a_trial_stopped_early_is_a_whole_run_folder(tmp_path):
 
 def test_a_run_behind_a_uri_is_sent_at_each_checkpoint(tmp_path):
     planner = begin(f"file://{tmp_path}", steps=96, settings=TINY | {"checkpoint_seconds": 1e-9})
-    _, leg = planner.take()
-    first = Training(leg, planner.manifest.storage)
+    _, stage = planner.take()
+    first = Training(stage, planner.manifest.storage)
     assert first.advance(0) == Standing(32)
-    assert checkpoint.load(tmp_path / leg.folder).progress["env_steps"] == 32
+    assert checkpoint.load(tmp_path / stage.folder).progress["env_steps"] == 32
 
-    second = Training(leg, planner.manifest.storage)  # as on another node, after a loss
+    second = Training(stage, planner.manifest.storage)  # as on another node, after a loss
     assert second.advance(0) == Standing(64)
     first.close()
     assert second.advance(math.inf).score is not None
-    assert read_table(tmp_path / leg.folder)["env_steps"].tolist() == [32, 64, 96]
+    assert read_table(tmp_path / stage.folder)["env_steps"].tolist() == [32, 64, 96]
 
 
 def test_calibration_can_be_added_without_training_again(tmp_path):

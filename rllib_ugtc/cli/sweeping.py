@@ -40,6 +40,8 @@ def sweep(file: Path, out: str | None) -> None:
             _say(
                 f"{manifest.left_out:,} earlier trials are no longer in {file}; their folders stay"
             )
+        if manifest.run_format == 1:
+            _say("An earlier release began this sweep; all its trials keep that one's defaults")
         if planner.is_over:
             manifest.save()
         else:

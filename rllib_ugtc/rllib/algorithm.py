@@ -25,6 +25,7 @@ from rllib_ugtc.rllib import checkpoints, instance, results
 from rllib_ugtc.rllib.cluster.resources import check_supply
 from rllib_ugtc.rllib.config import UGTCConfig
 from rllib_ugtc.rllib.hooks import Hooks
+from rllib_ugtc.rllib.inference import Inference
 from rllib_ugtc.rllib.module import UGTCRLModule
 from rllib_ugtc.rllib.workers import Workers
 from rllib_ugtc.runs import checkpoint
@@ -39,7 +40,7 @@ AUTO_EVALUATIONS = 10
 _LOSSES = ("policy_loss", "vf_loss", "qf_loss")
 
 
-class UGTC(checkpoints.Checkpointing, Algorithm):
+class UGTC(checkpoints.Checkpointing, Inference, Algorithm):
     """Every method, as one RLlib Algorithm. Build it with `UGTCConfig(...).build_algo()`."""
 
     module: UGTCRLModule  # this process's view of the current weights, on the CPU
@@ -87,6 +88,7 @@ class UGTC(checkpoints.Checkpointing, Algorithm):
         self.is_stepping_envs = False  # meanwhile, an interruption loses nothing that was learned
         self._worker_exits = self._exits.enter_context(ExitStack())
         self._start_workers(config)
+        self._resolved = config.resolved()
         self._extended = config.runs_users_code
         if path:
             folder = RunFolder(path, self.settings, resume=config.resume)
@@ -106,7 +108,7 @@ class UGTC(checkpoints.Checkpointing, Algorithm):
 
     def _configure(self, config: UGTCConfig) -> None:
         config.freeze()
-        self.config, self.settings = config, config.settings
+        self.config, self.settings, self._resolved = config, config.settings, config.resolved()
 
     def step(self) -> dict[str, Any]:
         settings, progress = self.settings, self.progress
@@ -279,7 +281,7 @@ class UGTC(checkpoints.Checkpointing, Algorithm):
     def get_auto_filled_metrics(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         # Algorithm's own version deep-copies the whole config in every iteration.
         filled = super(Algorithm, self).get_auto_filled_metrics(*args, **kwargs)
-        return filled | {"config": dict(vars(self.settings))}
+        return filled | {"config": dict(self._resolved)}
 
     def _check_whole(self) -> None:
         if not self._whole:

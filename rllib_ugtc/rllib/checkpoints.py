@@ -14,6 +14,7 @@ from ray.tune import Checkpoint as TuneCheckpoint
 
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.rllib.config import UGTCConfig
+from rllib_ugtc.rllib.module import UGTCRLModule
 from rllib_ugtc.runs import checkpoint, versions
 from rllib_ugtc.runs.checkpoint import Checkpoint
 from rllib_ugtc.runs.files import replacing, upload
@@ -29,6 +30,7 @@ class Checkpointing:
     """Replaces RLlib's nested pickles. A subclass gives `snapshot` and `restore_snapshot`."""
 
     config: UGTCConfig
+    module: UGTCRLModule
     CLASS_AND_CTOR_ARGS_FILE_NAME: str
 
     def snapshot(self) -> Checkpoint:
@@ -51,11 +53,14 @@ class Checkpointing:
                 (filesystem, path) if filesystem else pyarrow.fs.FileSystem.from_uri(path)
             )
             with tempfile.TemporaryDirectory() as staging:
-                for file in Path(self.save_to_path(staging)).iterdir():
-                    upload(target, f"{inside.rstrip('/')}/{file.name}", file.read_bytes())
+                folder = Path(self.save_to_path(staging))
+                for file in filter(Path.is_file, folder.rglob("*")):
+                    name = f"{inside.rstrip('/')}/{file.relative_to(folder).as_posix()}"
+                    upload(target, name, file.read_bytes())
             return path
         folder = Path(path).expanduser().absolute()
         checkpoint.save(self.snapshot(), folder / checkpoint.ALONE)
+        self.module.save_for_rllib(folder)
         # Stock `Algorithm.from_checkpoint` finds the class by these. We never read them.
         config = {k: v for k, v in self.config.to_dict().items() if k not in ("run_dir", "resume")}
         recipe = {"class": type(self), "ctor_args_and_kwargs": ((redacted(config),), {})}
@@ -85,6 +90,10 @@ class Checkpointing:
             if "env" not in settings and any(secrets_in(own := getattr(saved.settings, name))):
                 # Giving a secret again must not drop the entries beside it.
                 settings |= merged({name: own}, {name: settings[name]})
+        if isinstance(encoder := settings.get("encoder"), type) and saved.settings.encoder != "mlp":
+            saved.settings = saved.settings.model_copy(
+                update={"encoder": encoder}
+            )  # it may have moved
         config = UGTCConfig.of(saved.settings, **settings)
         algorithm = cls(config)  # type: ignore[call-arg]
         try:

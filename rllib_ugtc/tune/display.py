@@ -10,6 +10,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.table import Table
 
+from rllib_ugtc.runs.formatting import format_score, printable
 from rllib_ugtc.tune.plan import Arm
 
 REFRESH_SECONDS = 1.0
@@ -41,7 +42,7 @@ def table(arms: list[Arm]) -> Table:
         cells.append(_spread(best.scores) if best else "")
         if searching:
             cells.append(best.description if best else "")
-        grid.add_row(arm.env, f"{arm.method} {arm.label}".strip(), *cells)
+        grid.add_row(printable(arm.env), f"{arm.method} {arm.label}".strip(), *cells)
     return grid
 
 
@@ -91,5 +92,4 @@ def counts(arms: list[Arm]) -> tuple[int, int, int, int]:
 def _spread(scores: list[float]) -> str:
     if not scores:
         return ""
-    digits = 1 if abs(fmean(scores)) >= 10 else 3
-    return f"{fmean(scores):.{digits}f}" + (f" ± {stdev(scores):.{digits}f}" if scores[1:] else "")
+    return format_score(fmean(scores), stdev(scores) if scores[1:] else None)

@@ -1,7 +1,6 @@
-"""Runs a planner's legs as Tune trials, on actors that are kept from one leg to the next."""
+"""Runs a planner's stages as Tune trials, on actors that are kept from one stage to the next."""
 
 import logging
-import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -9,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from threading import Event
 from typing import Any
-from unittest import mock
 
 import ray
 from ray import tune
@@ -22,9 +20,11 @@ from rllib_ugtc.errors import InputError
 from rllib_ugtc.rllib import instance
 from rllib_ugtc.rllib.cluster.resources import check_supply
 from rllib_ugtc.rllib.config import UGTCConfig
+from rllib_ugtc.runs.overrides import environment
+from rllib_ugtc.runs.signals import unblock_for_children
 from rllib_ugtc.tune.plan import Arm, Trial
 from rllib_ugtc.tune.planner import Planner
-from rllib_ugtc.tune.stages import Leg, Standing, Training, headline
+from rllib_ugtc.tune.stages import Stage, Standing, Training, headline
 from rllib_ugtc.tune.storage import Storage, check_shared
 
 RESULT_SECONDS = 1.0  # Tune takes milliseconds over a result, and so may a whole iteration
@@ -43,20 +43,21 @@ _TUNE_SETTINGS = {
 
 @dataclass(frozen=True)
 class Assignment:
-    leg: Leg
+    stage: Stage
     location: str
     token: str
     resources: tune.PlacementGroupFactory
 
 
-class LegTrainable(tune.Trainable):
-    """Reports a leg's error as a result, so that its actor lives on. Tune retries lost actors."""
+class StageTrainable(tune.Trainable):
+    """Reports a stage's error as a result, so that its actor lives on. Tune retries lost actors."""
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Assignment]) -> tune.PlacementGroupFactory:
         return config["assignment"].resources
 
     def setup(self, config: dict[str, Assignment]) -> None:
+        unblock_for_children()
         self.assignment = config["assignment"]
         self.training: Training | None = None
 
@@ -70,7 +71,7 @@ class LegTrainable(tune.Trainable):
         try:
             if self.training is None:
                 check_shared(job.location, job.token, self._local_ip)  # the node may be new
-                self.training = Training(job.leg, Storage(job.location))
+                self.training = Training(job.stage, Storage(job.location, job.token))
             return {"standing": self.training.advance(RESULT_SECONDS)}
         except RayActorError:
             raise
@@ -96,27 +97,27 @@ def cluster(arms: list[Arm], storage: Storage) -> Iterator[str]:
         yield token
     finally:
         if fresh:
-            ray.shutdown()
+            instance.shut_down()
 
 
 def execute(planner: Planner, token: str, interrupted: Event, show: Callable[[], None]) -> None:
-    """Until the planner has no more legs, or until `interrupted` and every running leg is saved."""
-    legs = _Legs(planner, token, interrupted)
+    """Until the planner has no more stages, or until `interrupted` and all that run are saved."""
+    stages = _Stages(planner, token, interrupted)
     pending = max(int(ray.cluster_resources().get("CPU", 0)), LEAST_PENDING)
     if any(arm.uses_optuna for arm in planner.arms):
         pending = max(pending // 4, 2)  # a setting chosen ahead of time is chosen knowing less
     with (
-        mock.patch.dict(os.environ, _TUNE_SETTINGS, TUNE_MAX_PENDING_TRIALS_PG=str(pending)),
+        environment(**_TUNE_SETTINGS, TUNE_MAX_PENDING_TRIALS_PG=str(pending)),
         _silenced("ray.tune", "ray.air", "ray.train"),
         tempfile.TemporaryDirectory(prefix="ugtc_") as scratch,
     ):
         tune.run(
-            LegTrainable,
+            StageTrainable,
             name="sweep",
             storage_path=scratch,
-            search_alg=legs,
-            scheduler=_Keeper(legs),
-            callbacks=[_Watcher(legs, show)],
+            search_alg=stages,
+            scheduler=_Keeper(stages),
+            callbacks=[_Watcher(stages, show)],
             num_samples=-1,
             reuse_actors=True,
             max_failures=planner.file.max_failures,
@@ -126,7 +127,7 @@ def execute(planner: Planner, token: str, interrupted: Event, show: Callable[[],
         )
 
 
-class _Legs(tune.search.Searcher):
+class _Stages(tune.search.Searcher):
     def __init__(self, planner: Planner, token: str, interrupted: Event) -> None:
         super().__init__()
         self.planner, self.token, self.interrupted = planner, token, interrupted
@@ -139,30 +140,30 @@ class _Legs(tune.search.Searcher):
     def suggest(self, trial_id: str) -> Any:
         if self.is_over or not (taken := self.planner.take()):
             return self.FINISHED if self.is_over else None
-        self.trials[trial_id], leg = taken
-        resources = UGTCConfig.of(leg.settings).placement()
+        self.trials[trial_id], stage = taken
+        resources = UGTCConfig.of(stage.settings).placement()
         location = self.planner.manifest.storage.location
-        return {"assignment": Assignment(leg, location, self.token, resources)}
+        return {"assignment": Assignment(stage, location, self.token, resources)}
 
     def on_trial_complete(self, *_: Any, **__: Any) -> None:
         """The planner has already heard, from `_Keeper` or `_Watcher`."""
 
 
 class _Keeper(FIFOScheduler):
-    """Holds a finished leg's actor until another leg wants it. Tune alone would end the actor
+    """Holds a finished stage's actor until another stage wants it. Tune alone would end the actor
     whenever a search waits for results."""
 
-    def __init__(self, legs: _Legs) -> None:
+    def __init__(self, stages: _Stages) -> None:
         super().__init__()
-        self.legs = legs
+        self.stages = stages
         self.idle: list[tuple[float, TuneTrial]] = []
 
     def on_trial_result(self, tune_controller: Any, trial: TuneTrial, result: dict) -> str:
-        ours = self.legs.trials[trial.trial_id]
+        ours = self.stages.trials[trial.trial_id]
         standing = result["standing"]
-        self.legs.planner.record(ours, standing)
+        self.stages.planner.record(ours, standing)
         if standing.score is None and standing.error is None:
-            return self.STOP if self.legs.interrupted.is_set() else self.CONTINUE
+            return self.STOP if self.stages.interrupted.is_set() else self.CONTINUE
         self.idle.append((time.monotonic(), trial))
         return self.NOOP
 
@@ -170,12 +171,12 @@ class _Keeper(FIFOScheduler):
         pending = [t for t in tune_controller.get_live_trials() if t.status == TuneTrial.PENDING]
         # One at a time, as Tune keeps only as many actors as it already has trials for.
         if self.idle and (
-            self.legs.is_over
+            self.stages.is_over
             or any(trial.temporary_state.ray_actor is None for trial in pending)
             or time.monotonic() - self.idle[0][0] > IDLE_SECONDS
         ):
             tune_controller.stop_trial(self.idle.pop(0)[1])
-        if self.legs.interrupted.is_set():
+        if self.stages.interrupted.is_set():
             for trial in pending:
                 tune_controller.stop_trial(trial)
             return None
@@ -183,19 +184,19 @@ class _Keeper(FIFOScheduler):
 
 
 class _Watcher(tune.Callback):
-    def __init__(self, legs: _Legs, show: Callable[[], None]) -> None:
-        self.legs, self.show = legs, show
+    def __init__(self, stages: _Stages, show: Callable[[], None]) -> None:
+        self.stages, self.show = stages, show
 
     def on_trial_start(self, trial: TuneTrial, **_: Any) -> None:
-        self.legs.trials[trial.trial_id].started = True
+        self.stages.trials[trial.trial_id].started = True
 
     def on_trial_error(self, trial: TuneTrial, **_: Any) -> None:
-        # Tune retries and then reports only what `LegTrainable.step` does not catch.
+        # Tune retries and then reports only what `StageTrainable.step` does not catch.
         error = trial.get_pickled_error()
         lost = error is None or isinstance(error, RayActorError)
         reason = "a process died: it crashed, ran out of memory or lost its node"
         reason = reason if lost else headline(error)
-        self.legs.planner.record(self.legs.trials[trial.trial_id], Standing(0, error=reason))
+        self.stages.planner.record(self.stages.trials[trial.trial_id], Standing(0, error=reason))
 
     def on_step_end(self, **_: Any) -> None:
         self.show()

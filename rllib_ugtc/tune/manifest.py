@@ -2,21 +2,24 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 from rllib_ugtc.errors import InputError
-from rllib_ugtc.runs import checkpoint
+from rllib_ugtc.runs import checkpoint, versions
 from rllib_ugtc.runs.folder import CONFIG
+from rllib_ugtc.runs.redaction import redacted
 from rllib_ugtc.settings.reading import parse_yaml
 from rllib_ugtc.settings.schema import Role, with_role
 from rllib_ugtc.tune.plan import Arm, Candidate, Trial
-from rllib_ugtc.tune.stages import Leg
+from rllib_ugtc.tune.stages import Stage
 from rllib_ugtc.tune.storage import Storage
 from rllib_ugtc.tune.sweep_file import SweepFile
 
 MANIFEST = "sweep.json"
 FORMAT_VERSION = 1
+PROMOTIONS = "promotions.json"  # in a candidate's folder
 
 # These say where and how safely a trial runs, not what it learns, so they may change on the way.
 INCIDENTAL = frozenset(with_role(Role.INCIDENTAL))
@@ -41,12 +44,14 @@ class Manifest:
     def __init__(self, storage: Storage, file: SweepFile, arms: list[Arm]) -> None:
         self.storage, self.file, self.arms = storage, file, arms
         self.left_out = 0  # trials of an earlier version of the file
+        self.run_format = versions.FORMAT_VERSION  # of the runs with which the sweep began
         self._searches: dict[str, list[dict[str, Any]]] = {}
 
     def restore(self) -> None:
         """Bring the arms to where the storage says they are. Refuses to mix settings."""
         earlier = self._read()
         self._searches = earlier.get("searches", {})
+        self.run_format = earlier.get("run_format", 1) if earlier else self.run_format
         rules = self._rules()
         for key in rules | earlier.get("rules", {}) if earlier else ():
             if (before := earlier.get("rules", {}).get(key)) != rules.get(key):
@@ -55,11 +60,17 @@ class Manifest:
                     f"now {json.dumps(rules.get(key))}; {_MEND}"
                 )
         for arm in self.arms:
+            if self.run_format == 1:  # so that trials yet to run compare with the finished ones
+                arm.inherited = versions.format_1_values(arm.method)
+                for candidate in arm.candidates:
+                    candidate.forget_settings()
             known = {candidate.folder: candidate for candidate in arm.candidates}
             saved = (Candidate(arm, **state) for state in self._searches.get(arm.name, []))
             arm.candidates = list((known | {c.folder: c for c in saved}).values())
         trials = [trial for arm in self.arms for trial in arm.trials]
         with ThreadPoolExecutor(16) as pool:  # each read from an object store is a round trip
+            if earlier and self.file.scheduler == "asha":
+                list(pool.map(self._recall, [c for arm in self.arms for c in arm.candidates]))
             list(pool.map(self._inspect, trials))
         listed = {entry["folder"] for entry in earlier.get("trials", [])}
         self.left_out = len(listed - {trial.folder for trial in trials})
@@ -75,6 +86,16 @@ class Manifest:
         if copies:
             self._write()
 
+    def save_promotion(self, candidate: Candidate) -> None:
+        """In a file of its own, as writing the whole manifest for each would be quadratic."""
+        history = json.dumps(candidate.history).encode()
+        self.storage.write(f"{candidate.folder}/{PROMOTIONS}", history)
+
+    def _recall(self, candidate: Candidate) -> None:
+        with suppress(ValueError):
+            history = json.loads(self.storage.read(f"{candidate.folder}/{PROMOTIONS}") or "[]")
+            candidate.history = max(candidate.history, history, key=len)
+
     def _write(self) -> None:
         if self._rules():
             self._searches |= {
@@ -88,12 +109,16 @@ class Manifest:
                 "env": arm.env,
                 "seed": trial.seed,
                 "variant": trial.candidate.label,
-                "settings": arm.variant | trial.candidate.values,
+                "settings": redacted(arm.variant | trial.candidate.values),
             }
             for arm in self.arms
             for trial in arm.trials
         ]
-        content = {"format_version": FORMAT_VERSION, "trials": trials}
+        content = {
+            "format_version": FORMAT_VERSION,
+            "run_format": self.run_format,
+            "trials": trials,
+        }
         content |= {"rules": self._rules(), "searches": self._searches}
         self.storage.write(MANIFEST, json.dumps(content, indent=1).encode())
 
@@ -129,12 +154,14 @@ class Manifest:
         if trial.candidate.donor or not (text := self.storage.read(f"{trial.folder}/{CONFIG}")):
             return
         where = f"{self.storage.location}/{trial.folder}"
-        there = parse_yaml(text, f"{where}/{CONFIG}") or {}
+        there = redacted(versions.completed(parse_yaml(text, f"{where}/{CONFIG}") or {}))
         free = INCIDENTAL | set(self.file.search if self.file.scheduler == "pbt" else ())
-        for name, value in trial.settings.as_dict().items():
+        for name, value in redacted(trial.settings.as_dict()).items():
             if name not in free and there.get(name, value) != value:
                 raise InputError(
                     f"{name} is now {value!r}, but {where} was run with {there[name]!r}; {_MEND}"
                 )
-        standing = Leg.of(trial).standing(lambda name: self.storage.read(f"{trial.folder}/{name}"))
+        standing = Stage.of(trial).standing(
+            lambda name: self.storage.read(f"{trial.folder}/{name}")
+        )
         trial.env_steps, trial.score = standing.env_steps, standing.score

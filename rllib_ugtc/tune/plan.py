@@ -15,8 +15,10 @@ import numpy as np
 
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.errors import InputError
+from rllib_ugtc.runs.formatting import printable
+from rllib_ugtc.runs.redaction import redacted
 from rllib_ugtc.settings.method import Method
-from rllib_ugtc.settings.resolve import resolve, setting_of
+from rllib_ugtc.settings.resolve import merged, resolve, setting_of
 from rllib_ugtc.settings.schema import Settings, applies
 from rllib_ugtc.tune.space import Dimension
 from rllib_ugtc.tune.sweep_file import MAX_TRIALS, SweepFile, blaming
@@ -108,11 +110,15 @@ class Candidate:
         for trial in self.trials:
             trial.score = trial.error = None
         if values is not None:
-            self.values, self._settings = values, None
+            self.values = values
+            self.forget_settings()
+
+    def forget_settings(self) -> None:
+        self._settings = None
 
     @property
     def description(self) -> str:
-        return ("" if self.number is None else f"#{self.number} ") + describe(self.values)
+        return ("" if self.number is None else f"#{self.number} ") + self.arm.describe(self.values)
 
     @property
     def label(self) -> str:
@@ -125,7 +131,7 @@ class Candidate:
         arm = self.arm
         grid = {name: value for name, value in self.values.items() if name in arm.grid}
         number = "" if self.number is None else f"draw{self.number}"
-        parts = [arm.method, arm.label, *(describe({n: grid[n]}) for n in sorted(grid)), number]
+        parts = [arm.method, arm.label, *(arm.describe({n: grid[n]}) for n in sorted(grid)), number]
         name = "_".join(_file_name(part) for part in parts if part)
         return f"{_file_name(arm.env.replace(':', '.'))}/{_file_name(name, 120)}"
 
@@ -142,6 +148,7 @@ class Arm:
     candidates: list[Candidate] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        self.inherited: dict[str, Any] = {}  # defaults of the release under which the sweep began
         self.space: dict[str, Dimension] = _belonging(self.file.search, self.method)
         self.grid = {n: d.arguments for n, d in self.space.items() if d.kind == "grid"}
         self.drawn = {n: d for n, d in self.space.items() if n not in self.grid}
@@ -174,16 +181,32 @@ class Arm:
         return np.random.default_rng([self.file.search_seed, zlib.crc32(repr(purpose).encode())])
 
     def resolve(self, values: dict[str, Any]) -> Settings:
-        layers = _belonging(self.file.common, self.method) | self.variant | values
-        given = {"method": self.method, "env": self.env} | layers
-        sources = dict.fromkeys(layers, "settings")
-        sources |= dict.fromkeys(self.variant, f"variants: {self.label}")
-        settings = resolve(given, sources=sources | dict.fromkeys(values, "search"))
+        layers = {
+            "settings": _belonging(self.file.common, self.method),
+            f"variants: {self.label}": self.variant,
+            "search": values,
+        }
+        given = merged(self.inherited, {"method": self.method, "env": self.env}, *layers.values())
+        sources = {setting_of(name): source for source, layer in layers.items() for name in layer}
+        settings = resolve(
+            given, sources=sources, shared={*self.file.common, *values, *self.inherited}
+        )
         if "evaluation_interval" in given:
             return settings
         count = min(settings.steps // STEPS_PER_EVALUATION, MAX_EVALUATIONS)
         interval = math.ceil(settings.iterations / count) if count else None
         return settings.model_copy(update={"evaluation_interval": interval})
+
+    def describe(self, values: dict[str, Any]) -> str:
+        """A value that holds a secret goes by its place in the search's list."""
+        words = []
+        for name, value in redacted(values).items():
+            if value is not values[name] and values[name] in (listed := self.space[name].arguments):
+                text = f"#{listed.index(values[name])}"
+            else:
+                text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+            words.append(f"{name}={text}")
+        return printable(" ".join(words))
 
     def extremes(self) -> list[Settings]:
         """With each searched setting at each of its limits in turn."""
@@ -244,13 +267,6 @@ def _check_env(cases: list[Settings]) -> None:
             Agent.untrained(settings, envs.single_observation_space, envs.single_action_space)
 
 
-def describe(values: dict[str, Any]) -> str:
-    return " ".join(
-        f"{name}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
-        for name, value in values.items()
-    )
-
-
 def _variants(file: SweepFile) -> Iterator[tuple[str, str, dict[str, Any]]]:
     """Each method with each variant, once. A variant that leaves a method as it is has no label."""
     variants = list(file.variants.items())
@@ -267,7 +283,8 @@ def _variants(file: SweepFile) -> Iterator[tuple[str, str, dict[str, Any]]]:
 
 def _belonging(values: dict[str, Any], method: str) -> dict[str, Any]:
     parts = Method.parse(method)
-    return {name: value for name, value in values.items() if applies(setting_of(name), parts)}
+    own = {name for name in Settings.model_fields if applies(name, parts)}
+    return {name: value for name, value in values.items() if setting_of(name) in own}
 
 
 def _file_name(text: str, limit: int = 60) -> str:

@@ -6,23 +6,56 @@ pickles. These read only what `sweep.json` and the run folders hold.
 
 import math
 import warnings
+from bisect import bisect_left, insort
+from heapq import heappop, heappush
 
 from rllib_ugtc.tune.plan import Arm, Candidate
 
 
-def halve(arm: Arm) -> list[Candidate]:
-    """ASHA: promote the best 1 / reduction_factor of those that have reached each rung so far."""
-    promoted = []
-    for rung in range(len(arm.stages) - 1):
-        means = {c: mean for c in arm.candidates if (mean := c.mean(rung)) is not None}
-        quota = len(means) // arm.file.reduction_factor
-        if not arm.to_propose and all(c.is_settled for c in arm.candidates if c.stage <= rung):
-            quota = max(quota, 1)  # no more will come, and one must reach the full budget
-        for candidate in sorted(means, key=means.__getitem__, reverse=True)[:quota]:
-            if candidate.stage == rung:
+class Halving:
+    """ASHA: promote the best 1 / reduction_factor of those that have reached each rung so far.
+
+    Each rung is kept in order, so that a result costs a binary search and no sort.
+    """
+
+    def __init__(self, arm: Arm) -> None:
+        self.arm = arm
+        rungs = range(len(arm.stages) - 1)
+        # (-mean, place in the arm), so that the best and then the earliest comes first.
+        self._reached: list[list[tuple[float, int]]] = [[] for _ in rungs]
+        self._resting: list[list[tuple[float, int]]] = [[] for _ in rungs]  # heaps; not promoted
+        self._running: list[set[Candidate]] = [set() for _ in arm.stages]
+        self._places: dict[Candidate, int] = {}
+
+    def decide(self, changed: Candidate | None = None) -> list[Candidate]:
+        """Those to promote, now that a trial of `changed` has ended."""
+        arm, promoted = self.arm, []
+        for candidate in arm.candidates[len(self._places) :]:
+            place = self._places[candidate] = len(self._places)
+            for reached, mean in zip(self._reached, candidate.history, strict=False):
+                if mean is not None:
+                    insort(reached, (-mean, place))
+            self._running[candidate.stage].add(candidate)
+            self._settle(candidate)
+        if changed:
+            self._settle(changed)
+        for rung, (reached, resting) in enumerate(zip(self._reached, self._resting, strict=True)):
+            quota = len(reached) // arm.file.reduction_factor
+            if not arm.to_propose and not any(self._running[: rung + 1]):
+                quota = max(quota, 1)  # no more will come, and one must reach the full budget
+            while resting and bisect_left(reached, resting[0]) < quota:
+                candidate = arm.candidates[heappop(resting)[1]]
                 candidate.promote()
+                self._running[rung + 1].add(candidate)
                 promoted.append(candidate)
-    return promoted
+        return promoted
+
+    def _settle(self, candidate: Candidate) -> None:
+        if candidate in (running := self._running[candidate.stage]) and candidate.is_settled:
+            running.remove(candidate)
+            if not candidate.is_last_stage and (mean := candidate.mean()) is not None:
+                insort(self._reached[candidate.stage], key := (-mean, self._places[candidate]))
+                heappush(self._resting[candidate.stage], key)
 
 
 def evolve(arm: Arm) -> list[Candidate]:

@@ -25,7 +25,8 @@ POLL_SECONDS = 0.1
 class Storage:
     """Files by their path below `location`. A file is always either whole or as it was."""
 
-    def __init__(self, location: str) -> None:
+    def __init__(self, location: str, token: str | None = None) -> None:
+        """With the `token` of a `mark`, it writes only while that mark stands."""
         self.is_uri = "://" in location
         if self.is_uri:
             self.location = location.rstrip("/")
@@ -37,7 +38,8 @@ class Storage:
             self.location = self._root = str(Path(location).expanduser().resolve())
             self._files = fs.LocalFileSystem()
         self._on_disk = isinstance(self._files, fs.LocalFileSystem)
-        self._check_held: Callable[[], None] = lambda: None  # raises once a hold is lost
+        self._token = token
+        self._check_held: Callable[[], None] = self._check_mark  # raises once a hold is lost
 
     def read(self, name: str) -> bytes | None:
         try:
@@ -176,6 +178,10 @@ class Storage:
             yield
         finally:
             self._check_held = before
+
+    def _check_mark(self) -> None:
+        if self._token and self.read(MARK) != self._token.encode():
+            raise WriteError(f"{self.location} was moved or deleted, or another sweep has taken it")
 
     def _taken(self, mend: str) -> InputError:
         return InputError(f"another sweep is writing to {self.location}; {mend}")

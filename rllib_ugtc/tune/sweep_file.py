@@ -5,13 +5,28 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    field_validator,
+)
 
-from rllib_ugtc.errors import InputError, needs_extra, unknown
+from rllib_ugtc.errors import InputError, needs_extra, refuse, unknown
+from rllib_ugtc.runs.formatting import printable
 from rllib_ugtc.settings.kinds import Float, Int, Listed
 from rllib_ugtc.settings.method import METHODS, Method
 from rllib_ugtc.settings.reading import number, read_mapping
-from rllib_ugtc.settings.resolve import check_belongs, check_name, reason_of, setting_of
+from rllib_ugtc.settings.resolve import (
+    MAPPINGS,
+    asks_nothing,
+    name_fault,
+    reason_of,
+    setting_of,
+    unpacked,
+)
 from rllib_ugtc.settings.schema import Role, Settings, with_role
 from rllib_ugtc.tune.space import Dimension
 
@@ -26,7 +41,11 @@ _NEEDS = {"rungs": "asha", "reduction_factor": "asha"} | {
 }
 
 Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-Values = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
+Values = Annotated[
+    dict[str, Any],
+    BeforeValidator(lambda value: {} if value is None else value),
+    AfterValidator(unpacked),
+]
 
 
 class SweepFile(BaseModel):
@@ -78,7 +97,7 @@ class SweepFile(BaseModel):
     @field_validator("variants", mode="before")
     @classmethod
     def _labelled(cls, typed: Any) -> Any:
-        return {str(k): v for k, v in typed.items()} if isinstance(typed, dict) else typed
+        return {printable(k): v for k, v in typed.items()} if isinstance(typed, dict) else typed
 
     @field_validator("search", mode="before")
     @classmethod
@@ -88,14 +107,16 @@ class SweepFile(BaseModel):
         parsed = {}
         for name, values in typed.items():
             with blaming(name):
-                parsed[str(name)] = Dimension.parse(
-                    values, literal=setting_of(name) == "env_config"
-                )
+                parsed[str(name)] = Dimension.parse(values, literal=setting_of(name) in MAPPINGS)
         return parsed
 
     @staticmethod
     def read(path: Path) -> SweepFile:
-        typed = {key: value for key, value in read_mapping(path).items() if value is not None}
+        typed = {
+            key: value
+            for key, value in read_mapping(path, names_under="variants").items()
+            if value is not None
+        }
         with blaming(path):
             return SweepFile.parse(typed)
 
@@ -138,22 +159,25 @@ class SweepFile(BaseModel):
         return [str(Method.parse(variant["method"]))] if "method" in variant else self.methods
 
     def _check_names(self) -> None:
-        methods = list(self.methods)
+        methods, faults = list(self.methods), []
         for label, variant in self.variants.items():
             with blaming(f"variants: {label}"):
                 if not (own := self.methods_of(variant)):
                     raise InputError("it has no method; give it one, or add `methods:`")
-                for name in variant.keys() - {"method"}:
-                    _check_setting(name, own)
-                    if name in self.search:
-                        raise InputError(f"{name} is under search too; keep one of them")
+                for name in variant.keys() & self.search.keys():
+                    raise InputError(f"{name} is under search too; keep one of them")
+            values = {name: value for name, value in variant.items() if name != "method"}
+            faults += _faults(f"variants: {label}", values, own)
             methods += own
         if not methods:
             raise InputError("methods is missing; add a line such as `methods: [ppo, ugtc-ppo]`")
-        for key, names in (("settings", self.settings), ("search", self.search)):
-            with blaming(key):
-                for name in names:
-                    _check_setting(name, methods)
+        refuse(
+            [
+                *faults,
+                *_faults("settings", self.settings, methods),
+                *_faults("search", self.search, methods),
+            ]
+        )
         if self.steps and "steps" in self.settings:
             raise InputError("steps is under settings too; keep one of them")
         for name in self.search.keys() & self.common.keys():
@@ -201,14 +225,19 @@ def blaming(place: object) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{place}: {error}") from None
+        raise InputError(f"{printable(place)}: {error}") from None
 
 
-def _check_setting(name: str, methods: list[str]) -> None:
-    if name in _OWN_KEYS:
-        raise InputError(f"{name} does not go here; list it under `{_OWN_KEYS[name]}:`")
-    check_name(name := setting_of(name))
-    check_belongs(name, [METHODS[method] for method in methods])
+def _faults(place: str, values: dict[str, Any], methods: list[str]) -> Iterator[str]:
+    """What is wrong with the names of settings that are meant for any of `methods`."""
+    parts = [METHODS[method] for method in methods]
+    for name, value in values.items():
+        if name in _OWN_KEYS:
+            yield f"{place}: {name} does not go here; list it under `{_OWN_KEYS[name]}:`"
+        elif (fault := name_fault(setting_of(name), parts)) and not all(
+            asks_nothing(name, value, method) for method in parts
+        ):
+            yield f"{place}: {fault}"
 
 
 def _explained(error: ValidationError) -> InputError:

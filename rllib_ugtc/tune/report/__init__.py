@@ -17,8 +17,9 @@ def write_report(folder_or_uri: str) -> str:
     folder = Folder(folder_or_uri)
     study = Study(*read_trials(folder))
     contents = tables.tabulate(study)
-    for table in contents.values():
-        folder.replace(f"report_{table.name}.csv", formats.to_csv(table) if table.rows else "")
-    folder.replace(MARKDOWN, formats.to_markdown(folder.name, study, contents))
-    folder.replace(PAGE, formats.to_html(folder.name, study, contents, draw_charts(study)))
-    return folder.locate(PAGE)
+    texts = {f"report_{t.name}.csv": formats.to_csv(t) if t.rows else "" for t in contents.values()}
+    names = {name: folder.free_name(name) for name in (*texts, MARKDOWN, PAGE)}
+    texts[MARKDOWN] = formats.to_markdown(folder.name, study, contents)
+    texts[PAGE] = formats.to_html(folder.name, study, contents, draw_charts(study), names)
+    folder.replace({names[name]: text for name, text in texts.items()})
+    return folder.locate(names[PAGE])

@@ -11,8 +11,8 @@ import numpy as np
 
 from rllib_ugtc.runs.plotting import figure
 from rllib_ugtc.tune.report.pooling import grouped
+from rllib_ugtc.tune.report.run import Entry, Run, Status
 from rllib_ugtc.tune.report.study import Cell, Study, Task, leaders
-from rllib_ugtc.tune.report.trial import Arm, Status, Trial
 from rllib_ugtc.tune.statistics import mean_band
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class Curve(NamedTuple):
     best_so_far: bool = False
     limits: tuple[float, float] | None = None
 
-    def of(self, trials: list[Trial]) -> list[Series]:
+    def of(self, trials: list[Run]) -> list[Series]:
         found = [(x, y) for x, y in (trial.series(self.x, self.y) for trial in trials) if len(x)]
         return [(x, np.maximum.accumulate(y)) for x, y in found] if self.best_so_far else found
 
@@ -63,33 +63,38 @@ class Charts:
 
 
 def draw_charts(study: Study) -> list[Charts]:
-    sets = [(task, arms) for task in study.tasks for arms in _split(leaders(list(task.scored)))]
-    everywhere: set[Arm] = set().union(*(arms for _, arms in sets))
-    # An arm keeps its colour from chart to chart while there are colours enough.
+    sets = [
+        (task, entries) for task in study.tasks for entries in _split(leaders(list(task.scored)))
+    ]
+    everywhere: set[Entry] = set().union(*(entries for _, entries in sets))
+    # An entry keeps its colour from chart to chart while there are colours enough.
     same = len(everywhere) <= len(COLOURS)
-    charts = [_task_charts(task, arms, sorted(everywhere if same else arms)) for task, arms in sets]
+    charts = [
+        _task_charts(task, entries, sorted(everywhere if same else entries))
+        for task, entries in sets
+    ]
     return [each for each in charts if each.pictures]
 
 
-def _split(arms: set[Arm]) -> list[set[Arm]]:
+def _split(entries: set[Entry]) -> list[set[Entry]]:
     """Into sets that the colours can tell apart, each backbone staying with its methods."""
-    sets: list[set[Arm]] = [set()]
-    for _, family in sorted(grouped(arms, lambda arm: arm.backbone).items()):
+    sets: list[set[Entry]] = [set()]
+    for _, family in sorted(grouped(entries, lambda entry: entry.backbone).items()):
         if sets[-1] and len(sets[-1]) + len(family) > len(COLOURS):
             sets.append(set())
         sets[-1].update(family)
     return sets
 
 
-def _task_charts(task: Task, shown: set[Arm], palette: list[Arm]) -> Charts:
+def _task_charts(task: Task, shown: set[Entry], palette: list[Entry]) -> Charts:
     charts, background = Charts(task.name, []), []
-    elsewhere = {arm.backbone for arm in task.scored} - {arm.backbone for arm in shown}
+    elsewhere = {entry.backbone for entry in task.scored} - {entry.backbone for entry in shown}
     for cell in task.cells:
-        if cell.arm.backbone in elsewhere:
+        if cell.entry.backbone in elsewhere:
             continue
         background += [[trial] for trial in cell.trials if trial.status == Status.STOPPED]
-        if cell.arm in shown:
-            charts.lines.append(Line(cell, COLOURS[palette.index(cell.arm) % len(COLOURS)]))
+        if cell.entry in shown:
+            charts.lines.append(Line(cell, COLOURS[palette.index(cell.entry) % len(COLOURS)]))
         elif cell.finished:
             background.append(cell.finished)
     charts.has_grey = bool(background)
@@ -114,8 +119,8 @@ def align(seeds: list[Series], *, stepwise: bool = False) -> Series:
     return grid, np.array([np.interp(grid, x, y) for x, y in seeds])
 
 
-def _draw_curves(charts: Charts, curve: Curve, background: list[list[Trial]]) -> None:
-    def aligned(trials: list[Trial]) -> Series | None:
+def _draw_curves(charts: Charts, curve: Curve, background: list[list[Run]]) -> None:
+    def aligned(trials: list[Run]) -> Series | None:
         seeds = curve.of(trials)
         return align(seeds, stepwise=curve.best_so_far) if seeds else None
 

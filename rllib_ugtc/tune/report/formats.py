@@ -56,7 +56,10 @@ def to_markdown(title: str, study: Study, tables: dict[str, Table]) -> str:
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def to_html(title: str, study: Study, tables: dict[str, Table], charts: list[Charts]) -> str:
+def to_html(
+    title: str, study: Study, tables: dict[str, Table], charts: list[Charts], links: dict[str, str]
+) -> str:
+    """`links` gives the name under which each of the report's files is written."""
     pages = jinja2.Environment(
         loader=jinja2.FunctionLoader(lambda name: (files(__package__) / name).read_text("utf-8")),
         autoescape=True,
@@ -67,7 +70,7 @@ def to_html(title: str, study: Study, tables: dict[str, Table], charts: list[Cha
     helpers = (_columns, _heading, _numeric, _parts, _by_task, _axis, _place, counted)
     pages.globals |= {helper.__name__.lstrip("_"): helper for helper in helpers}
     page = pages.get_template("page.html")
-    return page.render(title=title, study=study, tables=tables, charts=charts)
+    return page.render(title=title, study=study, tables=tables, charts=charts, links=links)
 
 
 def _csv_cell(value: Value) -> Value:

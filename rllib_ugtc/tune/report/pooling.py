@@ -9,7 +9,7 @@ from typing import Any
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.settings.resolve import resolve
 from rllib_ugtc.tune.manifest import INCIDENTAL
-from rllib_ugtc.tune.report.trial import Status, Trial
+from rllib_ugtc.tune.report.run import Run, Status
 
 # Runs that differ only in these are seeds of one thing.
 IGNORED = INCIDENTAL | {"seed", "evaluation_interval"}
@@ -24,21 +24,21 @@ def grouped[Item, Key: Hashable](
     return dict(groups)
 
 
-def separate(trials: list[Trial]) -> None:
+def separate(trials: list[Run]) -> None:
     """Give runs with different settings different variants, and set aside repeated seeds."""
     known = [t for t in trials if t.config is not None and t.status != Status.UNLISTED]
-    for runs in grouped(known, lambda trial: trial.arm).values():
+    for runs in grouped(known, lambda trial: trial.entry).values():
         # One sweep's labels stand: population-based training changes settings within a variant.
         if runs[0].sweep is None or len({trial.sweep for trial in runs}) > 1:
             _label(runs)
 
     finished = [trial for trial in trials if trial.status == Status.FINISHED]
-    for first, *repeats in grouped(finished, lambda t: (t.arm, t.env, t.seed)).values():
+    for first, *repeats in grouped(finished, lambda t: (t.entry, t.env, t.seed)).values():
         for trial in repeats:
             trial.set_aside(Status.REPEATED, f"same settings and seed as {first.folder}")
 
 
-def _label(runs: list[Trial]) -> None:
+def _label(runs: list[Run]) -> None:
     """Name each run by the settings that vary within a task, where it departs from the preset.
 
     Leaving out the preset's values lets a variant keep its name on tasks whose presets differ.
@@ -56,7 +56,7 @@ def _label(runs: list[Trial]) -> None:
         trial.chosen = trial.chosen | own
 
 
-def _departures(trial: Trial) -> dict[str, Any]:
+def _departures(trial: Run) -> dict[str, Any]:
     usual = _preset(trial.method, trial.env)
     return {
         name: value

@@ -6,27 +6,31 @@ from pathlib import PurePosixPath
 from typing import Any
 
 import pyarrow as pa
-import yaml
 from pydantic import ValidationError
 
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.runs.folder import CALIBRATION, CONFIG, SUMMARY
+from rllib_ugtc.runs.formatting import printable
 from rllib_ugtc.runs.logs import TABLE, parse_table
+from rllib_ugtc.runs.redaction import REDACTED, redacted, secrets_in
+from rllib_ugtc.runs.versions import completed
+from rllib_ugtc.settings.reading import parse_yaml
 from rllib_ugtc.tune.manifest import MANIFEST, parse_manifest
 from rllib_ugtc.tune.report.folder import Folder
-from rllib_ugtc.tune.report.trial import Calibration, Identity, Listing, Status, Summary, Trial
+from rllib_ugtc.tune.report.run import Calibration, Identity, Listing, Run, Status, Summary
 from rllib_ugtc.tune.stages import ERROR
 
 CURVES = ("env_steps", "wall_seconds", "episode_return_mean", "eval_return_mean", "gate_mean")
+SHORTEST_SECRET = 6  # a shorter one would be found in ordinary words
+LONGEST_REMARK = 220
 
-_FAULTS = (OSError, ValueError, RecursionError, yaml.YAMLError, pa.ArrowException)
-_YAML = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where it is built
+_FAULTS = (OSError, ValueError, RecursionError, pa.ArrowException)
 
 
-def read_trials(folder: Folder) -> tuple[list[Trial], list[str]]:
+def read_trials(folder: Folder) -> tuple[list[Run], list[str]]:
     """Every trial that is listed or found, in the order of their folders, and any warnings."""
     files = folder.files
-    trials: dict[PurePosixPath, Trial] = {}
+    trials: dict[PurePosixPath, Run] = {}
     sweeps, warnings = set(), []
     for path in sorted(path for path in files if path.name == MANIFEST):
         try:
@@ -39,7 +43,7 @@ def read_trials(folder: Folder) -> tuple[list[Trial], list[str]]:
 
     for place in {path.parent for path in files if path.name in (CONFIG, SUMMARY, TABLE)}:
         if place not in trials and place / MANIFEST not in files:
-            trials[place] = Trial(place)
+            trials[place] = Run(place)
     if not trials:
         raise InputError(
             f"{folder.location} does not exist or holds no runs; give a folder that `ugtc sweep` "
@@ -52,20 +56,39 @@ def read_trials(folder: Folder) -> tuple[list[Trial], list[str]]:
     for trial in ordered:
         if trial.sweep is None and sweeps.intersection(trial.folder.parents):
             trial.set_aside(Status.UNLISTED, f"{MANIFEST} does not list it")
+    _censor(ordered)
     return ordered, warnings
 
 
-def _listed(folder: Folder, path: PurePosixPath) -> list[Trial]:
+def _censor(runs: list[Run]) -> None:
+    """Take secrets and control characters out of all that a report shows. An env's error, or a
+    label that an earlier release made, may quote a secret."""
+    found = {str(value) for run in runs for _, value in secrets_in([run.config, run.chosen])}
+    secrets = sorted((s for s in found if len(s) >= SHORTEST_SECRET), key=len, reverse=True)
+
+    def shown(text: str) -> str:
+        for secret in secrets:
+            text = text.replace(secret, REDACTED)
+        return printable(text)
+
+    for run in runs:
+        run.config, run.chosen = redacted(run.config), redacted(run.chosen)
+        run.method, run.env, run.variant = map(shown, (run.method, run.env, run.variant))
+        run.folder = PurePosixPath(shown(str(run.folder)))
+        run.remarks = [shown(remark)[:LONGEST_REMARK] for remark in run.remarks]
+
+
+def _listed(folder: Folder, path: PurePosixPath) -> list[Run]:
     content = parse_manifest(folder.read(path), folder.locate(str(path)))
     trials = []
     for entry in Listing.model_validate(content).trials:
         place = path.parent / entry.folder
-        trials.append(Trial(place, path.parent, variant=entry.variant, chosen=entry.settings))
+        trials.append(Run(place, path.parent, variant=entry.variant, chosen=entry.settings))
         trials[-1].identify(entry)
     return trials
 
 
-def _fill(trial: Trial, folder: Folder) -> None:
+def _fill(trial: Run, folder: Folder) -> None:
     def holds(name: str) -> bool:
         return trial.folder / name in folder.files
 
@@ -106,13 +129,13 @@ def _fill(trial: Trial, folder: Folder) -> None:
 
 
 def _last_line(data: bytes) -> str:
-    return data.decode(errors="replace").strip().rpartition("\n")[2][:200]
+    return data.decode(errors="replace").strip().rpartition("\n")[2]
 
 
 def _config(data: bytes) -> dict[str, Any]:
-    config = yaml.load(data, _YAML)
+    config = parse_yaml(data, CONFIG)
     Identity.model_validate(config)
-    return {str(name): value for name, value in config.items()}
+    return completed({str(name): value for name, value in config.items()})
 
 
 def _fault(name: object, error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""Trials gathered by task and arm, and what may be compared with what."""
+"""Trials gathered by task and entry, and what may be compared with what."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from rllib_ugtc.tune.report.pooling import grouped, separate
-from rllib_ugtc.tune.report.trial import Arm, Status, Summary, Trial
+from rllib_ugtc.tune.report.run import Entry, Run, Status, Summary
 
 LEADERS = 8  # lines that one chart can tell apart
 FEW_SEEDS = 10
@@ -15,13 +15,13 @@ FEW_SEEDS = 10
 
 @dataclass
 class Cell:
-    """One arm on one task."""
+    """One entry on one task."""
 
-    arm: Arm
-    trials: list[Trial]
+    entry: Entry
+    trials: list[Run]
 
     @cached_property
-    def finished(self) -> list[Trial]:
+    def finished(self) -> list[Run]:
         return [trial for trial in self.trials if trial.status == Status.FINISHED]
 
     @cached_property
@@ -39,8 +39,8 @@ class Task:
     cells: list[Cell]  # the highest mean first; those without a finished run last
 
     @cached_property
-    def scored(self) -> dict[Arm, Cell]:
-        return {cell.arm: cell for cell in self.cells if cell.finished}
+    def scored(self) -> dict[Entry, Cell]:
+        return {cell.entry: cell for cell in self.cells if cell.finished}
 
     @cached_property
     def scale(self) -> tuple[float, float]:
@@ -57,9 +57,9 @@ class Task:
         untrained = np.median(starts) if starts else np.inf
         return float(min(scores.min(), untrained)), float(scores.max())
 
-    def normalised(self, arm: Arm) -> np.ndarray:
+    def normalised(self, entry: Entry) -> np.ndarray:
         low, high = self.scale
-        return (self.scored[arm].scores - low) / (high - low)
+        return (self.scored[entry].scores - low) / (high - low)
 
     def baseline(self, cell: Cell) -> tuple[Cell, bool] | None:
         """The backbone's runs to set against `cell`, and whether they were picked for their score.
@@ -67,41 +67,41 @@ class Task:
         That is the variant of the same name, else the one that shares most of `cell`'s settings
         and has no others, else the best.
         """
-        backbone, chosen = cell.arm.backbone, cell.trials[0].chosen
-        rivals = [c for c in self.scored.values() if c.arm.method == backbone and c is not cell]
+        backbone, chosen = cell.entry.backbone, cell.trials[0].chosen
+        rivals = [c for c in self.scored.values() if c.entry.method == backbone and c is not cell]
 
         def fits(rival: Cell) -> bool:
             theirs = rival.trials[0].chosen
             shared = bool(theirs) and theirs.items() <= chosen.items()
-            return shared or rival.arm.variant in ("", cell.arm.variant)
+            return shared or rival.entry.variant in ("", cell.entry.variant)
 
         def closeness(rival: Cell) -> tuple[bool, int]:
-            return rival.arm.variant == cell.arm.variant, len(rival.trials[0].chosen)
+            return rival.entry.variant == cell.entry.variant, len(rival.trials[0].chosen)
 
         if fitting := list(filter(fits, rivals)):
             return max(fitting, key=closeness), False
-        return (rivals[0], len(rivals) > 1) if rivals and cell.arm.method != backbone else None
+        return (rivals[0], len(rivals) > 1) if rivals and cell.entry.method != backbone else None
 
 
-def leaders(ranked: list[Arm]) -> set[Arm]:
-    """The arms to show first: each method's best, then the next best while there is room."""
-    best = {arms[0] for arms in grouped(ranked, lambda arm: arm.method).values()}
-    others = [arm for arm in ranked if arm not in best]
+def leaders(ranked: list[Entry]) -> set[Entry]:
+    """The entries to show first: each method's best, then the next best while there is room."""
+    best = {entries[0] for entries in grouped(ranked, lambda entry: entry.method).values()}
+    others = [entry for entry in ranked if entry not in best]
     return best.union(others[: max(LEADERS - len(best), 0)])
 
 
 class Study:
-    def __init__(self, trials: list[Trial], warnings: list[str]) -> None:
+    def __init__(self, trials: list[Run], warnings: list[str]) -> None:
         separate(trials)
         self.trials = trials
         self.counts = Counter(trial.status for trial in trials)
         meant = [t for t in trials if t.method and t.status != Status.UNLISTED]
         self.tasks = []
         for name, runs in sorted(grouped(meant, lambda trial: trial.env).items()):
-            cells = [Cell(*pair) for pair in sorted(grouped(runs, lambda t: t.arm).items())]
+            cells = [Cell(*pair) for pair in sorted(grouped(runs, lambda t: t.entry).items())]
             cells.sort(key=lambda cell: -cell.scores.mean() if cell.finished else np.inf)
             self.tasks.append(Task(name, cells))
-        self.arms = sorted({arm for task in self.tasks for arm in task.scored})
+        self.entries = sorted({entry for task in self.tasks for entry in task.scored})
         self.seeds = [len(cell.finished) for task in self.tasks for cell in task.scored.values()]
         self.warnings = warnings + self._cautions()
 
@@ -109,10 +109,10 @@ class Study:
     def headline(self) -> str:
         parts = [f"{self.counts[Status.FINISHED]} of {counted(len(self.trials), 'trial')} finished"]
         if self.seeds:
-            methods = len({arm.method for arm in self.arms})
+            methods = len({entry.method for entry in self.entries})
             parts += [counted(len(self.tasks), "task"), counted(methods, "method")]
-            if len(self.arms) > methods:
-                parts[-1] += f" in {len(self.arms)} variants"
+            if len(self.entries) > methods:
+                parts[-1] += f" in {len(self.entries)} variants"
             parts.append(f"{span(self.seeds)} seed{'s' * (max(self.seeds) > 1)} each")
         return " · ".join(parts)
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from rllib_ugtc.tune import statistics
 from rllib_ugtc.tune.report.pooling import grouped
+from rllib_ugtc.tune.report.run import Entry, Run, Status
 from rllib_ugtc.tune.report.study import Cell, Study, Task, leaders, span
-from rllib_ugtc.tune.report.trial import Arm, Status, Trial
 from rllib_ugtc.tune.statistics import Estimate
 
 Value = str | int | float | Estimate | None
@@ -35,9 +35,9 @@ class Table:
     axis: tuple[float, ...] = ()  # values that the drawing spans, besides the data
     mark: float | None = None  # where it has a line of reference
 
-    def add(self, arm: Arm, env: str | None, *, folded: bool = False, **values: Value) -> None:
+    def add(self, entry: Entry, env: str | None, *, folded: bool = False, **values: Value) -> None:
         where: dict[str, Value] = {} if env is None else {"env": env}
-        self.rows.append(Row(where | arm._asdict() | values, folded))
+        self.rows.append(Row(where | entry._asdict() | values, folded))
 
     def rank(self) -> None:
         """Put the highest estimates first, and fold all but the leaders."""
@@ -48,10 +48,12 @@ class Table:
             return value.value
 
         self.rows.sort(key=estimate, reverse=True)
-        arms = [Arm(str(row.values["method"]), str(row.values["variant"])) for row in self.rows]
-        shown = leaders(arms)
-        for row, arm in zip(self.rows, arms, strict=True):
-            row.folded = arm not in shown
+        entries = [
+            Entry(str(row.values["method"]), str(row.values["variant"])) for row in self.rows
+        ]
+        shown = leaders(entries)
+        for row, entry in zip(self.rows, entries, strict=True):
+            row.folded = entry not in shown
 
 
 def tabulate(study: Study) -> dict[str, Table]:
@@ -68,15 +70,15 @@ def _scores(study: Study) -> Table:
         plotted="return_mean",
     )
     for task in study.tasks:
-        shown = leaders([cell.arm for cell in task.cells])
+        shown = leaders([cell.entry for cell in task.cells])
         for cell in task.cells:
             scores, summaries = cell.scores, cell.summaries
             aside = Counter(t.status for t in cell.trials if t.status != Status.FINISHED)
             steps = _average(summary.env_steps for summary in summaries)
             table.add(
-                cell.arm,
+                cell.entry,
                 task.name,
-                folded=cell.arm not in shown,
+                folded=cell.entry not in shown,
                 seeds=len(scores),
                 return_mean=statistics.mean(scores) if len(scores) else None,
                 return_std=float(scores.std(ddof=1)) if len(scores) > 1 else None,
@@ -101,13 +103,13 @@ def _aggregate(study: Study) -> Table:
     for task in study.tasks:
         if task.scored and task.scale[0] < task.scale[1]:
             tasks.append(task)
-        elif study.arms:
+        elif study.entries:
             reason = "all runs score the same" if task.scored else "no run finished"
             table.notes.append(f"{task.name} is left out: {reason}.")
-    entries, partial = _across(tasks)
-    for arm, scores in entries.items():
+    complete, partial = _across(tasks)
+    for entry, scores in complete.items():
         seeds, iqm = span([len(s) for s in scores]), statistics.interquartile_mean(scores)
-        table.add(arm, None, tasks=len(tasks), seeds=seeds, iqm=iqm)
+        table.add(entry, None, tasks=len(tasks), seeds=seeds, iqm=iqm)
     if partial:
         more = f" and {len(partial) - 3} more" * (len(partial) > 3)
         names = "; ".join(map(str, partial[:3]))
@@ -116,24 +118,30 @@ def _aggregate(study: Study) -> Table:
     return table
 
 
-def _across(tasks: list[Task]) -> tuple[dict[Arm, list[np.ndarray]], list[Arm]]:
-    """Normalised scores of the arms that finished every task, and the arms that did not.
+def _across(tasks: list[Task]) -> tuple[dict[Entry, list[np.ndarray]], list[Entry]]:
+    """Normalised scores of the entries that finished every task, and the entries that did not.
 
     A search may end on different settings for each task. Then their best stand for the method.
     """
-    arms = sorted({arm for task in tasks for arm in task.scored})
-    entries = {
-        arm: [task.normalised(arm) for task in tasks]
-        for arm in arms
-        if all(arm in task.scored for task in tasks)
+    entries = sorted({entry for task in tasks for entry in task.scored})
+    complete = {
+        entry: [task.normalised(entry) for task in tasks]
+        for entry in entries
+        if all(entry in task.scored for task in tasks)
     }
-    partial = [arm for arm in arms if arm not in entries]
-    for method in sorted({arm.method for arm in partial} - {arm.method for arm in entries}):
-        best = [next((arm for arm in task.scored if arm.method == method), None) for task in tasks]
+    partial = [entry for entry in entries if entry not in complete]
+    for method in sorted(
+        {entry.method for entry in partial} - {entry.method for entry in complete}
+    ):
+        best = [
+            next((entry for entry in task.scored if entry.method == method), None) for task in tasks
+        ]
         if all(best):
-            scores = [task.normalised(arm) for task, arm in zip(tasks, best, strict=True) if arm]
-            entries[Arm(method, BEST_VARIANT)] = scores
-    return entries, partial
+            scores = [
+                task.normalised(entry) for task, entry in zip(tasks, best, strict=True) if entry
+            ]
+            complete[Entry(method, BEST_VARIANT)] = scores
+    return complete, partial
 
 
 def _improvement(study: Study) -> Table:
@@ -153,13 +161,13 @@ def _improvement(study: Study) -> Table:
         for cell in task.scored.values()
         if (found := task.baseline(cell))
     ]
-    for arm, own in sorted(grouped(matches, lambda match: match[0].arm).items()):
+    for entry, own in sorted(grouped(matches, lambda match: match[0].entry).items()):
         ours, theirs, picked = zip(*own, strict=True)
-        baseline = "; ".join(sorted({str(cell.arm) for cell in theirs}))
+        baseline = "; ".join(sorted({str(cell.entry) for cell in theirs}))
         table.add(
-            arm,
+            entry,
             None,
-            baseline=str(Arm(arm.backbone, BEST_VARIANT)) if all(picked) else baseline,
+            baseline=str(Entry(entry.backbone, BEST_VARIANT)) if all(picked) else baseline,
             tasks=len(own),
             seeds=span([len(cell.scores) for cell in ours + theirs]),
             probability=statistics.probability_of_improvement(
@@ -184,9 +192,9 @@ def _calibration(study: Study) -> Table:
             if found := [trial.calibration for trial in cell.finished if trial.calibration]:
                 coverage = statistics.mean([each.coverage for each in found])
                 table.add(
-                    cell.arm,
+                    cell.entry,
                     task.name,
-                    folded=cell.arm not in shown,
+                    folded=cell.entry not in shown,
                     seeds=len(found),
                     coverage=Estimate(*np.clip(coverage, 0, 1).tolist()),
                     width=statistics.mean([each.width for each in found]),
@@ -229,9 +237,9 @@ def _trials(study: Study) -> Table:
     return table
 
 
-def _add_trial(table: Table, trial: Trial, folded: bool, **values: Value) -> None:
+def _add_trial(table: Table, trial: Run, folded: bool, **values: Value) -> None:
     table.add(
-        trial.arm,
+        trial.entry,
         trial.env,
         folded=folded,
         seed=trial.seed,

@@ -65,7 +65,7 @@ class Status(StrEnum):
     FINISHED = "finished"
 
 
-class Arm(NamedTuple):
+class Entry(NamedTuple):
     """One thing under comparison. Its runs on a task differ by their seed alone."""
 
     method: str
@@ -80,7 +80,7 @@ class Arm(NamedTuple):
 
 
 @dataclass
-class Trial:
+class Run:
     folder: PurePosixPath
     sweep: PurePosixPath | None = None  # the folder of the sweep that lists it
     method: str = ""
@@ -96,8 +96,8 @@ class Trial:
     calibration: Calibration | None = None
 
     @property
-    def arm(self) -> Arm:
-        return Arm(self.method, self.variant)
+    def entry(self) -> Entry:
+        return Entry(self.method, self.variant)
 
     def identify(self, source: Identity) -> None:
         self.method, self.env, self.seed = source.method, source.env, source.seed
