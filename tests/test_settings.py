@@ -38,6 +38,8 @@ def saved(folder, data):
         ("normalize_returns", ["false", "FALSE", "no", "0"], False),
         ("grad_clip", ["null", "~"], None),
         ("minibatch_size", ["None", "none"], None),
+        ("env_config", ["{a: None}", "{a: null}"], {"a": None}),
+        ("env_config", ["{a: 'None'}"], {"a": "None"}),
         ("method", ["UGTC_PPO", "Ugtc-Ppo"], "ugtc-ppo"),
         ("lr", ["[[0, 1e-3], [1M, 0]]"], ((0, 1e-3), (10**6, 0))),
     ],
@@ -79,6 +81,8 @@ def test_each_spelling_means_the_same(name, spellings, meaning):
         "ensemble_size: 1",
         "evaluation_interval: -1",
         "env_config: [1]",
+        "env_config: {size:5}",
+        "env_config: {road: {lanes=2}}",
         "minibatch_size: 1M",
         "encoder: cnn",
         "encoder: Net",
@@ -171,7 +175,7 @@ def test_an_empty_file_sets_nothing(tmp_path):
         st.floats(allow_nan=False)
         | st.integers()
         | st.text("0123456789.eE+-_:kxo", max_size=6)
-        | st.sampled_from(["no", "null", "2020-01-01", None, True]),
+        | st.sampled_from(["no", "null", "None", "2020-01-01", None, True]),
     )
 )
 def test_what_is_written_is_read_back(content):
@@ -259,6 +263,10 @@ def test_classes_stay_live_in_the_settings_and_are_saved_by_name():
     sized = {"rllib_ugtc.settings.schema:Settings": {"size": [1, 2]}}
     assert (written["encoder"], written["wrappers"]) == (name, [name, sized, "a.b:C", "a.b:D"])
     assert resolve(written).as_dict() == written
+
+
+def test_none_is_the_option_of_that_name_where_there_is_one():
+    assert typed("{method: lt-ppo, importance_weight: None}").importance_weight == "none"
 
 
 def test_chosen_names_stay_text():

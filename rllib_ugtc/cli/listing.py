@@ -9,7 +9,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from rllib_ugtc.settings.method import BACKBONES, METHODS
+from rllib_ugtc.settings.foreign import FOREIGN
+from rllib_ugtc.settings.method import BACKBONES, METHODS, Method
 from rllib_ugtc.settings.resolve import presets
 from rllib_ugtc.settings.schema import Settings, declared, owners
 
@@ -36,8 +37,7 @@ def _allowed(schema: dict[str, Any]) -> str:
     return " ".join([schema["type"], *bounds])
 
 
-def _methods_with(name: str) -> str:
-    methods = owners(name)
+def _described(methods: list[Method]) -> str:
     backbones = list(dict.fromkeys(method.backbone for method in methods))
     words = [", ".join(backbones)] * (len(backbones) < len(BACKBONES))
     for part in ("ugtc", "lt"):
@@ -64,11 +64,29 @@ def _sections() -> Iterator[Section]:
             for backbone, own in presets()["default"].items():
                 if name in own and _inline(own[name]) != _inline(schemas[name]["default"]):
                     default += f" ({backbone}: {_inline(own[name])})"
-            schema = schemas[name]
-            rows.append(
-                (name, default, _allowed(schema), _methods_with(name), schema["description"])
-            )
+            meaning = schemas[name]["description"]
+            if needs := declared(name)["needs"]:
+                switch = needs.partition("=")[0].removesuffix("!")
+                everywhere = set(owners(name)) <= set(owners(switch))
+                meaning += f". Needs {needs}" + ("" if everywhere else ", where that is a setting")
+            rows.append((name, default, _allowed(schemas[name]), _described(owners(name)), meaning))
         yield f"Settings: {group}", ("Name", "Default", "Values", "Methods", "Meaning"), rows
+
+
+def _foreign_names() -> Section:
+    rows: list[tuple[str, ...]] = [
+        (
+            "`, `".join(entry.names.split()),
+            _described([m for m in METHODS.values() if entry.only in m.traits])
+            if entry.only
+            else "",
+            entry.advice,
+            ", ".join(map(_inline, entry.accepted)),
+        )
+        for entry in FOREIGN
+    ]
+    header = "Name", "Only for", "Here", "Values that are accepted"
+    return "Names from RLlib, Stable-Baselines3 and RL Zoo", header, rows
 
 
 def show() -> None:
@@ -89,7 +107,7 @@ def markdown() -> str:
         "",
         "Written by `ugtc list --markdown`. [Training](training.md) says how settings combine.",
     ]
-    for title, header, rows in _sections():
+    for title, header, rows in (*_sections(), _foreign_names()):
         lines += ["", f"## {title}", "", f"| {' | '.join(header)} |", "|---" * len(header) + "|"]
         lines += [f"| `{name}` | {' | '.join(rest)} |" for name, *rest in rows]
     return "\n".join(lines) + "\n"

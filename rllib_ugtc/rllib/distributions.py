@@ -85,8 +85,8 @@ class EnvActions(Distribution):
         return self.inner.entropy()
 
     @classmethod
-    def required_input_shape(cls, *_: Any, **__: Any) -> tuple[int]:
-        return (sum(cls.codec.choices) or 2 * cls.codec.size,)
+    def required_input_dim(cls, *_: Any, **__: Any) -> int:
+        return sum(cls.codec.choices) or 2 * cls.codec.size
 
 
 class _Choices(EnvActions):

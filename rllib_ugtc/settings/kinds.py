@@ -25,6 +25,19 @@ Widths = Annotated[
     tuple[Annotated[Int, Field(ge=1, le=16_384)], ...], Listed, Field(min_length=1, max_length=32)
 ]
 
+
+def _spaced(arguments: dict[Any, Any]) -> dict[Any, Any]:
+    """YAML reads `{size:5}` and `{size=5}` as one key without a value."""
+    for key, value in arguments.items():
+        if isinstance(value, dict):
+            _spaced(value)
+        elif value is None and re.search("[:=]", str(key)):
+            raise ValueError(f"has no value for {key!r}; write `key: value`, with the space")
+    return arguments
+
+
+Arguments = Annotated[dict[str, Any], AfterValidator(_spaced)]
+
 # A class itself, or its name as module:Class. Nothing is imported here.
 type ClassRef = str | type
 # A wrapper, alone or as the one key of a mapping to its arguments.
@@ -68,7 +81,7 @@ def _wrapper(value: Any) -> Wrapper:
         if arguments is None or arguments == {}:
             return _class_ref(ref, expected)
         if isinstance(arguments, dict) and all(isinstance(key, str) for key in arguments):
-            return {_class_ref(ref, expected): dict(arguments)}
+            return {_class_ref(ref, expected): _spaced(dict(arguments))}
     raise ValueError(f"must be {expected}")
 
 

@@ -33,7 +33,7 @@ def number(value: Any) -> Any:
 
 
 class _Loader(yaml.SafeLoader):
-    """Numbers are decimal, `3e-4` is one, dates stay text, and no key may appear twice."""
+    """Numbers are decimal, `3e-4` is one, `None` is null, dates stay text, and no key repeats."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [pair for pair in pairs if not pair[0].endswith((":int", ":float", ":timestamp"))]
@@ -69,7 +69,7 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes whatever text `_Loader` would read as a number."""
+    """Quotes whatever text `_Loader` would read as a number or as null."""
 
 
 for _side in (_Loader, _Dumper):
@@ -77,6 +77,7 @@ for _side in (_Loader, _Dumper):
         _side.add_implicit_resolver(
             f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$"), list("-+.0123456789")
         )
+    _side.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("None$"), ["N"])
 _Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: number(node.value))
 
 

@@ -90,6 +90,8 @@ def unpacked(given: Mapping[str, Any]) -> dict[str, Any]:
 def _meant(name: str, value: Any) -> Any:
     """`None` and `ReLU`, as Python and torch spell them, are null and `relu`."""
     options = get_args(Settings.model_fields[name].annotation)
+    if value is None and "none" in options:
+        return "none"
     if not isinstance(value, str):
         return value
     if value.lower() == "none" and type(None) in options:

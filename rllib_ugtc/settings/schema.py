@@ -20,6 +20,7 @@ from rllib_ugtc.core.specs import (
     pick,
 )
 from rllib_ugtc.settings.kinds import (
+    Arguments,
     Encoder,
     Float,
     Int,
@@ -74,7 +75,7 @@ class Settings(BaseModel):
     # fmt: off
     method: str = setting("ppo", "Run", "The method", role=Role.STRUCTURE)
     env: str = setting("", "Run", "A Gymnasium id, module:Id, module:Class or module:function", role=Role.EPISODES)
-    env_config: dict[str, Any] = setting({}, "Run", "Keyword arguments for the env", role=Role.EPISODES)
+    env_config: Arguments = setting({}, "Run", "Keyword arguments for the env", role=Role.EPISODES)
     wrappers: Wrappers = setting((), "Run", "Gymnasium wrappers, innermost first: each module:Class, or {module:Class: {arguments}}", role=Role.EPISODES)
     seed: Int = setting(0, "Run", "Every random stream follows from it", ge=0, role=Role.EPISODES)
     steps: Count = setting(500_000, "Run", "The budget of env steps; rounded up to whole rollouts")
@@ -102,7 +103,7 @@ class Settings(BaseModel):
     normalize_returns: bool = setting(True, "Learning", "Critics predict standardised returns; off-policy, in units of the rewards' running size", role=Role.STRUCTURE)
 
     encoder: Encoder = setting("mlp", "Networks", "A torch module ahead of the hidden layers, as module:Class; mlp is none", role=Role.STRUCTURE)
-    encoder_config: dict[str, Any] = setting({}, "Networks", "Keyword arguments for the encoder", role=Role.STRUCTURE)
+    encoder_config: Arguments = setting({}, "Networks", "Keyword arguments for the encoder", role=Role.STRUCTURE)
     fcnet_hiddens: Widths = setting((64, 64), "Networks", "Hidden layers of the actor, of Q networks, and of the critic but for UGTC's", role=Role.STRUCTURE)
     fcnet_activation: Activation = setting("tanh", "Networks", "Activation of all networks", role=Role.STRUCTURE)
     log_std_init: Float = setting(0.0, "Networks", "Initial log width of Box actions' noise, the bounds being ±1", "on_policy", ge=-20, le=5)
