@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from rllib_ugtc.errors import InputError
     from rllib_ugtc.rllib.algorithm import UGTC
     from rllib_ugtc.rllib.config import UGTCConfig
+    from rllib_ugtc.rllib.stock import attach
 
-__all__ = ["UGTC", "Agent", "InputError", "UGTCConfig", "UGTCModule", "load_agent"]
+__all__ = ["UGTC", "Agent", "InputError", "UGTCConfig", "UGTCModule", "attach", "load_agent"]
 
 # Each name is imported on first use, so that only those who train pay for importing Ray.
 _HOMES = {
@@ -21,6 +22,7 @@ _HOMES = {
     "InputError": "errors",
     "UGTC": "rllib.algorithm",
     "UGTCConfig": "rllib.config",
+    "attach": "rllib.stock",
 }
 
 

@@ -22,6 +22,7 @@ BRIEFLY = {
     "quick_start cartpole": (4000, 50),
     "quick_start hopper": (1, 0),
     "quick_start pendulum": (1050, -math.inf),
+    "stock_rllib": (8000, 50),
     "with_stable_baselines3": (3000, 50),
 }
 

@@ -60,6 +60,14 @@ def gae(
     return discounted_sums(errors, ~(steps.terminated | steps.truncated), gamma * lambda_)
 
 
+def scaled_advantages(estimate: Estimate, unit: Tensor, standardize: bool) -> Tensor:
+    """For the policy's loss, [T * N]: in the critics' `unit`, or of mean 0 and deviation 1."""
+    advantages = estimate.advantages.flatten() / unit
+    if standardize and len(advantages) > 1:
+        return (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    return advantages
+
+
 def ensemble_disagreement(values: Tensor) -> Tensor:
     """The standard deviation (sigma) over the first axis. `torch.std` is far slower there."""
     return (values - values.mean(0)).square().sum(0).div(len(values) - 1).sqrt()
