@@ -43,9 +43,9 @@ class Critics(nn.Module):
         return per_critic
 
     def shares(self, values: Tensor) -> Tensor:
-        """Weights of mean 1, [critics, T, N], that part a rollout among the long-horizon critics.
+        """Weights of mean 1, [critics, T, N], that split a rollout among the long-horizon critics.
 
-        Each gets whole stretches of steps, as neighbours have nearly the same state and return.
+        Each gets one contiguous block, as successive steps are strongly autocorrelated.
         """
         weights = torch.ones_like(values)
         members, length, envs = (parted := self.long_horizon(weights)).shape
@@ -63,17 +63,17 @@ class Critics(nn.Module):
         unit: Tensor | float = 1.0,
         generator: torch.Generator | None = None,
     ) -> Estimate:
-        """From values [critics, T, N] in reward units; the networks' 1 is worth `unit` of those."""
+        """From values [critics, T, N] in reward units. `unit` is the return normaliser's scale."""
         return single_horizon(steps, values, next_values, gamma, self.lambda_)
 
     def track(self, estimate: Estimate) -> None:
-        """Take note of one training iteration's estimate."""
+        """Update any running statistics with one training iteration's estimate."""
 
 
 class GatedCritics(Critics):
     """UGTC: the fast critic first, then the slow ensemble."""
 
-    typical_disagreement: Tensor  # sigma_EMA; 0 until a batch has been seen
+    typical_disagreement: Tensor  # its exponential moving average; 0 until a batch has been seen
 
     def __init__(
         self, inputs: int, activation: Activation, spec: GateSpec, generator: torch.Generator | None
@@ -104,7 +104,7 @@ class GatedCritics(Critics):
         return blend(fast, slow, controlled_gate(gate, spec, generator), disagreement)
 
     def gate(self, values: Tensor, unit: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
-        """The gate before any control, and the disagreement behind it."""
+        """The gate before any ablation, and the disagreement behind it."""
         disagreement = ensemble_disagreement(self.long_horizon(values)) / unit
         typical = self._typical(disagreement)
         return uncertainty_gate(disagreement, typical, self.spec.gate_sharpness), disagreement
@@ -115,6 +115,6 @@ class GatedCritics(Critics):
         self.typical_disagreement.copy_(latest.lerp(typical, self.spec.gate_momentum))
 
     def _typical(self, disagreement: Tensor) -> Tensor:
-        # Any constant start would pin the gate for hundreds of iterations.
+        # Any constant initial average would saturate the gate for hundreds of iterations.
         typical = self.typical_disagreement
         return torch.where(typical > 0, typical, disagreement.mean())

@@ -14,8 +14,8 @@ class Transitions:
     """What an estimator needs besides values. Each is [T, N]."""
 
     rewards: Tensor
-    terminated: Tensor  # nothing follows this step: its next state is worth 0
-    truncated: Tensor  # the episode was cut short: its next state keeps its value
+    terminated: Tensor  # the next state is terminal, and worth 0
+    truncated: Tensor  # the episode was cut short, and bootstraps from the next state's value
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Estimate:
 def discounted_sums(terms: Tensor, continues: Tensor, decay: float) -> Tensor:
     """x[t] = terms[t] + decay * continues[t] * x[t + 1], with nothing after the last step.
 
-    Each pass doubles the number of terms summed, so a few large calls replace T small ones.
+    A parallel scan: each pass doubles the terms summed, so a few large calls replace T small ones.
     Passes stop once `decay` has put all further terms far below the rounding error.
     """
     steps = terms.shape[-2]
@@ -50,7 +50,7 @@ def discounted_sums(terms: Tensor, continues: Tensor, decay: float) -> Tensor:
 def gae(
     steps: Transitions, values: Tensor, next_values: Tensor, gamma: float, lambda_: float
 ) -> Tensor:
-    """Generalised advantage estimation.
+    """Generalised advantage estimation (Schulman et al., 2016), from values [..., T, N].
 
     delta[t] = r[t] + gamma * V(s'[t]) * (1 - terminated[t]) - V(s[t])
     A[t] = delta[t] + gamma * lambda * A[t + 1], unless the episode ends at t in either way.
@@ -82,7 +82,7 @@ def uncertainty_gate(disagreement: Tensor, typical: Tensor, sharpness: float) ->
 
 
 def controlled_gate(gate: Tensor, spec: GateSpec, generator: torch.Generator | None) -> Tensor:
-    """The gate itself, or a control that keeps the four critics and spoils what the gate knows."""
+    """The gate itself, or an ablation that keeps the four critics and removes its information."""
     match spec.gate:
         case "uncertainty":
             return gate
@@ -105,7 +105,7 @@ def single_horizon(
 
 
 def blend(fast: Estimate, slow: Estimate, gate: Tensor, disagreement: Tensor) -> Estimate:
-    """UGTC: A = u * A_slow + (1 - u) * A_fast. Each critic keeps its own horizon's target."""
+    """UGTC (Dalar, 2026): A = u * A_slow + (1 - u) * A_fast. Each critic keeps its own target."""
     return Estimate(
         advantages=torch.lerp(fast.advantages, slow.advantages, gate),
         values=torch.cat([fast.values, slow.values]),

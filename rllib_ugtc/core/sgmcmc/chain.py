@@ -19,9 +19,9 @@ KERNEL_POINTS = 256
 class Chain(nn.Module):
     """`flat` is the slice that holds `network`. Returns are in the network's own units."""
 
-    variance: Tensor  # sigma^2 of each critic
-    auxiliary: Tensor  # the latest samples
-    known_inputs: Tensor  # the previous batch, thinned
+    variance: Tensor  # sigma^2 of each critic: a running mean of its squared residuals
+    auxiliary: Tensor  # the latest samples, for the Monte Carlo importance weight
+    known_inputs: Tensor  # a subsample of the previous batch, for the kernel density
     known_returns: Tensor
 
     def __init__(
@@ -32,6 +32,7 @@ class Chain(nn.Module):
         self.network: StackedMLP
         self.flat, self.spec, self.parallel = flat, spec, parallel
         new, members = flat.values.new_zeros, network.members
+        # [parameters]: the critic that each belongs to.
         self.owner = torch.cat(
             [torch.arange(members).repeat_interleave(p[0].numel()) for p in network.parameters()]
         ).to(flat.values.device)
@@ -56,11 +57,11 @@ class Chain(nn.Module):
     ) -> dict[str, Tensor]:
         """Take `inner_steps` passes over inputs [n, features] and returns [critics, n].
 
-        `errors` are the returns less what the critics foretold, and `emphasis` [n] weighs each
-        return. Gives the chain's diagnostics.
+        `errors` are the residuals: the returns less the critics' predictions. `emphasis` [n] are
+        sample weights. Gives the chain's diagnostics.
         """
         spec, count, device = self.spec, len(inputs), inputs.device
-        ordinal = self.sampler.batches + 1  # of this batch
+        ordinal = self.sampler.batches + 1  # of this batch, from 1
         if spec.noise_scale is None:
             share = ordinal.reciprocal().clamp_min_(0.05)
             self.variance.lerp_(errors.square().mean(1).clamp_min_(1e-8), share)

@@ -18,7 +18,7 @@ def log_likelihood(errors: Tensor, variance: Tensor) -> Tensor:
 
 
 def monte_carlo_evidence(log_likelihoods: Tensor, size: int) -> Tensor:
-    """log p(R | x) / n: the likelihood of the batch, averaged over critics on the first axis."""
+    """log p(R | x) / n: the batch's marginal likelihood, as a mean over [samples, critics]."""
     return ((size * log_likelihoods.double()).logsumexp(0) - math.log(len(log_likelihoods))) / size
 
 
@@ -40,4 +40,5 @@ def kernel_evidence(
 
 
 def importance_weight(log_likelihood: Tensor, evidence: Tensor) -> Tensor:
+    """w [critics], from the two mean logs; truncated, as in truncated importance sampling."""
     return (log_likelihood - evidence).exp().clamp(1 / LIMIT, LIMIT).to(log_likelihood.dtype)
