@@ -184,9 +184,19 @@ def test_a_wrapper_makes_the_table_void(monkeypatch):
         assert true_values(algorithm.agent(), algorithm.config.env_source()).mdp is None
 
 
+def test_an_env_that_draws_from_the_global_generators_is_measured_branch_by_branch():
+    with trained(0, "lt-a2c", GlobalDice, gamma=0.0) as algorithm:
+        truth = sampled_values(algorithm.agent(), algorithm.config.env_source(), 3, 2)
+    assert truth.values.tolist() == [1, 1, 1] and len(np.unique(truth.points)) == 3
+
+
 def test_an_env_that_cannot_repeat_an_episode_is_refused():
+    class Unseeded(Constant):
+        def observe(self):
+            return np.random.default_rng().random(1, np.float32)
+
     with (
-        trained(0, "lt-a2c", GlobalDice) as algorithm,
+        trained(0, "lt-a2c", Unseeded) as algorithm,
         pytest.raises(InputError, match="np_random"),
     ):
         sampled_values(algorithm.agent(), algorithm.config.env_source())

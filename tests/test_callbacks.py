@@ -76,7 +76,7 @@ def test_custom_metrics_reach_the_results_and_on_train_result():
     assert shown == [result["env_runners"]["ends"]["0"] for result in (first, second)] == ends
     training, evaluation = second["env_runners"], second["evaluation"]["env_runners"]
     assert (training["last_time"], training["all_ends"], training["judged"]) == (6, sum(ends), 0)
-    assert (evaluation["last_time"], evaluation["judged"]) == (4, 1)
+    assert (evaluation["last_time"], evaluation["judged"]) == (8, 1)
 
 
 def test_watching_changes_nothing_that_is_learned():
@@ -90,7 +90,7 @@ class Idle(RLlibCallback):
         pass
 
 
-def test_only_a_runners_hook_takes_the_slower_path():
+def test_only_a_runners_hook_takes_episode_mode():
     with trained(0, callbacks_on_train_result=print) as algorithm:
         assert isinstance(algorithm.env_runner.env, CartPoles)
     with trained(0, callbacks_class=Idle) as algorithm:

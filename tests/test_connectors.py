@@ -138,7 +138,9 @@ def test_box_actions_are_within_one_and_those_for_the_env_in_its_units(column, v
             taken.add(action.item())
             return super().step(action)
 
-    weights_after(1, env=Noting, module_to_env_connector=making(Fixed))
+    with trained(0, env=Noting, module_to_env_connector=making(Fixed)) as algorithm:
+        taken.clear()
+        algorithm.train()
     assert taken == {8}
 
 

@@ -261,8 +261,10 @@ def test_an_env_that_always_fails_is_not_tried_again():
             the_cart_falls_off()
 
     calls = []
-    with trained(0, env=Hopeless) as algorithm, pytest.raises(OSError, match="fell off"):
-        algorithm.train()
+    with trained(0, env=Hopeless) as algorithm:
+        calls.clear()
+        with pytest.raises(OSError, match="fell off"):
+            algorithm.train()
     assert len(calls) == 1
 
 

@@ -105,7 +105,7 @@ def test_evaluation_does_not_favour_short_episodes():
     config = {"length": 1, "stride": 10}
     with trained(0, env=Clock, env_config=config, evaluation_duration=3) as algorithm:
         score = algorithm.evaluate()["env_runners"]
-    assert (score["num_episodes"], score["episode_return_mean"]) == (3, np.mean([1, 11, 21]))
+    assert (score["num_episodes"], score["episode_return_mean"]) == (3, np.mean([41, 51, 61]))
 
 
 @pytest.mark.parametrize("episodes", [1, 23])

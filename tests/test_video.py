@@ -24,7 +24,7 @@ def train(env, path, *more):
     ("env", "name"),
     [("CartPole-v1", "a.mp4"), ("IndoorEscape-v0", "-b c.GIF"), ("HopperBulletEnv-v0", "a.webm")],
 )
-def test_the_film_has_a_frame_for_each_state_of_the_episode(env, name, tmp_path):
+def test_the_video_has_a_frame_for_each_state_of_the_episode(env, name, tmp_path):
     run = train(env, tmp_path / "run", "--set", "env_config.max_episode_steps=12")
     outcome = ugtc("evaluate", run, "--episodes", 1, "--video", tmp_path / name, "--json")
     about, *frames = imageio_ffmpeg.read_frames(
@@ -36,7 +36,7 @@ def test_the_film_has_a_frame_for_each_state_of_the_episode(env, name, tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == sorted([name, "run"])
 
 
-def test_what_cannot_be_filmed_is_refused(tmp_path):
+def test_what_cannot_be_recorded_is_refused(tmp_path):
     run = train("toy_envs:Constant", tmp_path / "run")
     for name, cause in (("a.mp4", "no render mode 'rgb_array'"), ("a.txt", "must end in .mp4")):
         outcome = ugtc("evaluate", run, "--video", tmp_path / name)
@@ -44,16 +44,16 @@ def test_what_cannot_be_filmed_is_refused(tmp_path):
     assert list(tmp_path.iterdir()) == [run]
 
 
-def test_a_film_that_could_not_be_written_is_an_error_and_replaces_nothing(tmp_path, monkeypatch):
-    run, film, failing = (
+def test_a_video_that_could_not_be_written_is_an_error_and_replaces_nothing(tmp_path, monkeypatch):
+    run, video, failing = (
         train("IndoorEscape-v0", tmp_path / "run"),
         tmp_path / "a.mp4",
         tmp_path / "f",
     )
-    film.write_text("an earlier film")
+    video.write_text("an earlier video")
     failing.write_text("#!/bin/sh\ncat > /dev/null\nexit 3\n")
     failing.chmod(0o755)
     monkeypatch.setattr(imageio_ffmpeg, "get_ffmpeg_exe", lambda: failing)
-    outcome = ugtc("evaluate", run, "--video", film)
-    assert outcome.status == 1 and f"cannot write {film}: ffmpeg ended with status 3" in outcome.err
-    assert film.read_text() == "an earlier film"
+    outcome = ugtc("evaluate", run, "--video", video)
+    assert outcome.status == 1 and f"cannot write {video}: ffmpeg ended with status 3" in outcome.err
+    assert video.read_text() == "an earlier video"

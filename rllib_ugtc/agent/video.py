@@ -1,8 +1,9 @@
-"""One episode of a policy as a film. Needs no display."""
+"""One episode of a policy as a video. Needs no display."""
 
 import os
 import sys
-from contextlib import closing
+import warnings
+from contextlib import ExitStack, closing
 from pathlib import Path
 from subprocess import PIPE, Popen
 from typing import Any
@@ -12,12 +13,13 @@ import numpy as np
 
 from rllib_ugtc.agent.agent import Agent
 from rllib_ugtc.envs.batches import EnvList
+from rllib_ugtc.envs.isolation import Isolation
 from rllib_ugtc.envs.quiet import quiet
 from rllib_ugtc.envs.source import EnvSource
-from rllib_ugtc.envs.stepper import Stepper
 from rllib_ugtc.errors import InputError, needs_extra
 from rllib_ugtc.runs.files import replacing
 from rllib_ugtc.sampling.evaluation import Evaluator
+from rllib_ugtc.settings.schema import Settings
 
 # ffmpeg's options, by the file's ending. Players want even sides, and this pixel format.
 _PLAYABLE = "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -pix_fmt yuv420p"
@@ -38,8 +40,11 @@ class _Camera(gym.Wrapper):
         super().__init__(env)
         self.output = [*options.split(), str(path.absolute())]
         self.ffmpeg: Any = None
+        self.recording = True
 
     def step(self, action: Any) -> Any:
+        if not self.recording:
+            return super().step(action)
         if self.ffmpeg is None:
             self._shoot()
         outcome = super().step(action)
@@ -66,35 +71,49 @@ class _Camera(gym.Wrapper):
                 raise OSError(f"ffmpeg ended with status {ffmpeg.returncode}")
 
 
-def _check_renders(source: EnvSource) -> None:
-    try:
-        with closing(source.one()) as plain:
-            modes = plain.metadata.get("render_modes", ())
-        if "rgb_array" in modes:
-            with quiet(), closing(source.one(render_mode="rgb_array")) as env:
+def _rendering_env(source: EnvSource) -> gym.Env:
+    """One copy that has rendered a frame. No other is open meanwhile."""
+    cause = "it has no render mode 'rgb_array'"
+    with ExitStack() as unless_fit:
+        try:
+            with quiet(), warnings.catch_warnings(action="ignore"):
+                env = _asked_to_render(source)
+                unless_fit.callback(env.close)
                 env.reset(seed=0)
-                env.render()
-                return
-        cause = "it has no render mode 'rgb_array'"
-    except Exception as error:
-        needs = "; MuJoCo needs the system's EGL library, or OSMesa with MUJOCO_GL=osmesa"
-        cause = repr(error) + needs * ("mujoco" in str(source.maker))
-    raise InputError(f"{source.name} cannot be filmed: {cause}")
+                if "rgb_array" in env.metadata.get("render_modes", ()):
+                    if np.ndim(env.render()) == 3:
+                        unless_fit.pop_all()
+                        return env
+                    cause = "its render() gives no picture; let it take render_mode='rgb_array'"
+        except Exception as error:
+            needs = "; MuJoCo needs the system's EGL library, or OSMesa with MUJOCO_GL=osmesa"
+            cause = repr(error) + needs * ("mujoco" in str(source.maker))
+    raise InputError(f"{source.name} cannot be recorded: {cause}")
 
 
-def film(agent: Agent, source: EnvSource, path: Path) -> float:
-    """Play one fresh episode with the most likely actions, into `path`. Gives its return."""
+def _asked_to_render(source: EnvSource) -> gym.Env:
+    try:
+        return source.one(render_mode="rgb_array")
+    except TypeError:  # it takes no render_mode, and may render all the same
+        return source.one()
+
+
+def record_video(
+    agent: Agent, source: EnvSource, settings: Settings, path: Path, longest: int = 0
+) -> float:
+    """Play one fresh episode into `path`, as evaluation would. Gives its return."""
     if (ending := path.suffix.lower()) not in FORMATS:
         raise InputError(f"--video {path} must end in {' or '.join(FORMATS)}")
     needs_extra("video", "imageio_ffmpeg")
     os.environ.update({name: os.environ.get(name, value) for name, value in _HEADLESS.items()})
-    _check_renders(source)
-
+    with Isolation(0):
+        env = _rendering_env(source)
     with replacing(path) as draft:
-
-        def stepper(count: int) -> Stepper:
-            camera = _Camera(source.one(render_mode="rgb_array"), draft, FORMATS[ending])
-            return Stepper(source, count, envs=EnvList([camera]))
-
-        with closing(Evaluator(source, agent.settings, 1, stepper)) as judge:
-            return float(judge.score(agent.model, fresh=True).returns[0])
+        camera = _Camera(env, draft, FORMATS[ending])
+        with closing(Evaluator(source, settings, 1, EnvList([camera]))) as evaluator:
+            evaluator.act_as(agent.observation_codec, agent.action_codec)
+            if not evaluator.fixed_limit:  # finding where to cut may take several episodes
+                camera.recording = False
+                found = evaluator.score(agent.model, fresh=True, longest=longest)
+                camera.recording, evaluator.fixed_limit = True, int(found.lengths[0])
+            return float(evaluator.score(agent.model, fresh=True).returns[0])

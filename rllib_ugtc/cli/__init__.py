@@ -3,13 +3,14 @@
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.runs.files import WriteError
+from rllib_ugtc.runs.formatting import printable
 
 app = typer.Typer(
     help="Reinforcement learning on Ray RLlib, with uncertainty-gated advantages.",
@@ -22,12 +23,29 @@ app = typer.Typer(
 Run = Annotated[Path, Argument(metavar="RUN", help="A run folder, or a checkpoint")]
 Best = Annotated[bool, Option("--best", help="The best policy, not the latest")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else")]
+Assignments = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting; may be repeated")
+]
+Env = Annotated[
+    str | None,
+    Option("--env", metavar="ENV", help="The env; a module:function must be named again"),
+]
+
+
+def _changes(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
+    """The settings of `--set`, and of those options that were given."""
+    from rllib_ugtc.cli.training import _assignment
+
+    typed = dict(map(_assignment, assignments or []))
+    return typed | {name: value for name, value in flags.items() if value}
 
 
 @app.command()
 def train(
     method: Annotated[str, Argument(help="Such as ppo or ugtc-ppo; see `ugtc list`")],
-    env: Annotated[str, Argument(help="A Gymnasium id, or module:Id")],
+    env: Annotated[
+        str, Argument(help="A Gymnasium id, module:Id, module:Class or module:function")
+    ],
     steps: Annotated[
         str | None, Option(metavar="N", help="Env steps, such as 100k or 2M", show_default="preset")
     ] = None,
@@ -36,9 +54,7 @@ def train(
         Path | None, Option(metavar="RUN", help="The run folder", show_default="under runs/")
     ] = None,
     config: Annotated[Path | None, Option(metavar="FILE", help="Settings in YAML")] = None,
-    assignments: Annotated[
-        list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting; may be repeated")
-    ] = None,
+    assignments: Assignments = None,
     no_preset: Annotated[bool, Option("--no-preset", help="Ignore the task's preset")] = False,
 ) -> None:
     """Train an agent into a run folder."""
@@ -52,11 +68,12 @@ def train(
 def resume(
     run: Annotated[Path, Argument(metavar="RUN", help="A run folder")],
     steps: Annotated[str | None, Option(metavar="N", help="A new total of env steps")] = None,
+    env: Env = None,
 ) -> None:
     """Continue a run from its newest whole checkpoint."""
     from rllib_ugtc.cli import training
 
-    training.resume(run, steps)
+    training.resume(run, steps, env)
 
 
 @app.command()
@@ -67,14 +84,22 @@ def evaluate(
     ] = None,
     best: Best = False,
     video: Annotated[
-        Path | None, Option(metavar="FILE", help="Also film one episode: .mp4, .webm or .gif")
+        Path | None, Option(metavar="FILE", help="Also record one episode: .mp4, .webm or .gif")
     ] = None,
+    explore: Annotated[
+        bool, Option("--explore", help="Draw the actions from the policy, as training does")
+    ] = False,
+    env: Env = None,
+    assignments: Assignments = None,
     as_json: Json = False,
 ) -> None:
-    """Score a run's policy, with its most likely actions."""
+    """Score a run's policy, by default with its most likely actions."""
     from rllib_ugtc.cli import scoring
 
-    scoring.evaluate(run, episodes, best=best, video=video, as_json=as_json)
+    changes = _changes(
+        assignments, env=env, evaluation_duration=episodes, evaluation_explore=explore
+    )
+    scoring.evaluate(run, changes, best=best, video=video, as_json=as_json)
 
 
 @app.command()
@@ -89,19 +114,21 @@ def export(
     """Write a run's policy as an ONNX file, from raw observations to the env's actions."""
     if file.suffix.lower() != ".onnx":
         raise InputError(f"the file to write, {file}, must end in .onnx")
-    from rllib_ugtc.agent.agent import load_agent
     from rllib_ugtc.agent.export import export
+    from rllib_ugtc.agent.saved import SavedRun
 
-    inputs, outputs = export(load_agent(run, best=best), file, critics=critics)
+    inputs, outputs = export(SavedRun(run, best=best).agent(), file, critics=critics)
     print(f"Wrote {file}\nInputs   {', '.join(inputs)}\nOutputs  {', '.join(outputs)}")
 
 
 @app.command()
-def calibrate(run: Run, as_json: Json = False) -> None:
+def calibrate(
+    run: Run, env: Env = None, assignments: Assignments = None, as_json: Json = False
+) -> None:
     """Check a run's value intervals against exact values, or against fresh returns."""
     from rllib_ugtc.cli import scoring
 
-    scoring.calibrate(run, as_json=as_json)
+    scoring.calibrate(run, _changes(assignments, env=env), as_json=as_json)
 
 
 @app.command()
@@ -146,7 +173,7 @@ def main() -> None:
     try:
         app(prog_name="ugtc")
     except InputError as error:
-        print(f"ugtc: {error}", file=sys.stderr)
+        print("ugtc:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         sys.exit(2)
     except WriteError as error:
         sys.exit(f"ugtc: {error}")

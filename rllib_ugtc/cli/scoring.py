@@ -4,42 +4,45 @@ import json
 import sys
 from contextlib import closing, redirect_stdout
 from pathlib import Path
+from typing import Any
 
-from rllib_ugtc.agent.agent import load_agent
-from rllib_ugtc.agent.video import film
+from rllib_ugtc.agent.saved import SavedRun
+from rllib_ugtc.agent.video import record_video
 from rllib_ugtc.core.acceleration.kernels import torch_threads
-from rllib_ugtc.runs.trust import saved_env
-from rllib_ugtc.sampling.evaluation import Evaluator
+from rllib_ugtc.runs.formatting import format_score, printable
+from rllib_ugtc.sampling.evaluation import shortfall, standalone_evaluator
 
 
 def evaluate(
-    run: Path, episodes: int | None, *, best: bool, video: Path | None, as_json: bool
+    run: Path, changes: dict[str, Any], *, best: bool, video: Path | None, as_json: bool
 ) -> None:
-    agent = load_agent(run, best=best)
-    settings = agent.settings
     with redirect_stdout(sys.stderr), torch_threads(1):  # an env may print
-        source = saved_env(settings, run)
-        filmed = video and film(agent, source, video)
-        with closing(
-            Evaluator(source, settings, episodes or settings.evaluation_duration)
-        ) as judge:
-            score = judge.score(agent.model, fresh=True).as_dict()
+        saved = SavedRun(run, changes, best=best)
+        agent, source, settings = saved.agent(), saved.env(), saved.settings
+        longest = saved.longest_episode
+        shown = record_video(agent, source, settings, video, longest) if video else None
+        with closing(standalone_evaluator(source, settings)) as evaluator:
+            evaluator.act_as(agent.observation_codec, agent.action_codec)
+            score = evaluator.score(agent.model, fresh=True, longest=longest).as_dict()
+    mean, std = score["return_mean"], score["return_std"]
     if as_json:
         print(json.dumps(score))
-    else:
-        print(
-            f"{settings.method} on {settings.env}: {score['return_mean']:.1f} ± "
-            f"{score['return_std']:.1f} over {score['episodes']} episodes"
-        )
-        if video:
-            print(f"{video} shows an episode with a return of {filmed:.1f}")
+        return
+    print(
+        f"{settings.method} on {printable(settings.env)}: {format_score(mean, std)} over "
+        f"{score['episodes']} episodes{', with drawn actions' * settings.evaluation_explore}"
+    )
+    if shown is not None:
+        print(f"{video} shows an episode with a return of {format_score(shown)}")
+    if saved.on_training_env and (hint := shortfall(settings, mean, std, saved.returns)):
+        print(hint, file=sys.stderr)
 
 
-def calibrate(run: Path, *, as_json: bool) -> None:
+def calibrate(run: Path, changes: dict[str, Any], *, as_json: bool) -> None:
     from rllib_ugtc.agent import calibration
 
     with redirect_stdout(sys.stderr), torch_threads(1):
-        result = calibration.calibrate(run)
+        result = calibration.calibrate(run, changes)
     if as_json:
         print(json.dumps(result))
         return

@@ -4,6 +4,7 @@ Both codecs are built from a description in plain JSON, so a checkpoint needs no
 """
 
 import math
+import reprlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -42,6 +43,31 @@ def describe(space: spaces.Space) -> Description:
     )
 
 
+def check_same_layout(
+    saved: Description, here: Description, what: str, *, any_order: bool = False
+) -> None:
+    """Refuse a space in which a saved policy's inputs or outputs would mean something else."""
+    there, now = list(_layout(saved)), list(_layout(here))
+    if there == now or (any_order and sorted(there) == sorted(now)):
+        return
+    reordered = sorted(there) == sorted(now)
+    mend = "put the keys in that order" if reordered else "use the env that it was trained on"
+    raise InputError(
+        f"the checkpoint does not fit: its {what} is {', '.join(there)}, and here it is "
+        f"{', '.join(now)}; {mend}"
+    )
+
+
+def _layout(description: Description, path: str = "") -> Iterator[str]:
+    """Each array of a space in words, without its bounds."""
+    for key, part in description.get("parts", ()):
+        yield from _layout(part, f"{path}[{key!r}]")
+    if "parts" not in description:
+        counts, start = description.get("counts"), description.get("start", ())
+        form = f"{description['kind']}{counts or tuple(description['shape'])}"
+        yield f"{path} {form}{f' from {start}' if any(start) else ''}".strip()
+
+
 class Leaf:
     """One array within an observation. Discrete ones become one-hot vectors."""
 
@@ -64,27 +90,51 @@ class Leaf:
             self.size, self.start = int(self.counts.sum()), np.array(description["start"])
             self.offsets = np.cumsum(self.counts) - self.counts
 
+    @property
+    def name(self) -> str:
+        return "observation" + "".join(f"[{key!r}]" for key in self.path)
+
     def pick(self, observations: Any) -> Any:
-        for key in self.path:
-            observations = observations[key]
+        try:
+            for key in self.path:
+                observations = observations[key]
+        except LookupError, TypeError:
+            raise InputError(f"{self.name} is missing, but its space has it") from None
         return observations
 
-    def encode(self, batch: Any) -> np.ndarray:
-        batch = np.asarray(batch)
-        if batch.shape[1:] != self.shape or not batch.ndim:
-            where = "".join(f"[{key!r}]" for key in self.path)
-            raise InputError(
-                f"observation{where} has shape {batch.shape[1:]}, but its space has {self.shape}"
-            )
+    def encode(self, batch: Any, dtype: type) -> np.ndarray:
+        try:
+            array = np.asarray(batch)
+            regular = array.shape[1:] == self.shape and array.ndim and array.dtype.kind in "biuf"
+        except ValueError, TypeError, RuntimeError:
+            regular = False
+        batch = array if regular else np.array([self._conformed(one) for one in batch])
         flat = batch.reshape(len(batch), -1)
         if self.counts is None:
-            return flat.astype(np.float32)
+            return flat.astype(dtype)
+        if flat.dtype.kind == "f" and (flat != np.rint(flat)).any():
+            raise InputError(f"{self.name} is discrete, but holds fractions: {batch.tolist()}")
         indices = flat.astype(np.int64) - self.start
         if ((indices < 0) | (indices >= self.counts)).any():
             raise InputError(f"a discrete observation lies outside its space: {batch.tolist()}")
-        hot = np.zeros((len(batch), self.size), np.float32)
+        hot = np.zeros((len(batch), self.size), dtype)
         hot[np.arange(len(batch))[:, None], indices + self.offsets] = 1
         return hot
+
+    def _conformed(self, one: Any) -> np.ndarray:
+        """One number may come bare or in an array, whichever its space declares."""
+        try:
+            if one is None or isinstance(one, str):
+                raise TypeError
+            array = np.asarray(one.tolist() if hasattr(one, "tolist") else one, np.float64)
+        except ValueError, TypeError:
+            raise InputError(
+                f"{self.name} is {reprlib.repr(one)}, but its space has numbers of shape "
+                f"{self.shape}"
+            ) from None
+        if array.shape != self.shape and not array.size == math.prod(self.shape) == 1:
+            raise InputError(f"{self.name} has shape {array.shape}, but its space has {self.shape}")
+        return array.reshape(self.shape)
 
 
 def _leaves(description: Description, path: tuple[Any, ...] = ()) -> Iterator[Leaf]:
@@ -106,9 +156,11 @@ class ObservationCodec:
                 f"the limit is 1 to {MAX_FEATURES:,}"
             )
         self.continuous = tuple(leaf.continuous for leaf in self.leaves for _ in range(leaf.size))
+        # In float32, a feature far from 0 would lose its changes before it is standardised.
+        self.dtype: type = np.float64 if any(self.continuous) else np.float32
 
     def encode(self, batch: Any) -> np.ndarray:
-        """float32 [N, features], from a list of observations or from a vector env's batch."""
+        """[N, features], from a list of observations or from a vector env's batch."""
         if isinstance(batch, list):
             return self._join([[leaf.pick(one) for one in batch] for leaf in self.leaves])
         return self._join([leaf.pick(batch) for leaf in self.leaves])
@@ -119,7 +171,9 @@ class ObservationCodec:
         return np.ndim(first.pick(observation)) <= len(first.shape)
 
     def _join(self, columns: Sequence[Any]) -> np.ndarray:
-        parts = [leaf.encode(column) for leaf, column in zip(self.leaves, columns, strict=True)]
+        parts = [
+            leaf.encode(part, self.dtype) for leaf, part in zip(self.leaves, columns, strict=True)
+        ]
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
 

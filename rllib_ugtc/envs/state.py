@@ -41,7 +41,7 @@ class NoStateError(Exception):
 def state_of(env: Any) -> dict[str, Any]:
     """The generator, and the state of each layer from the outermost wrapper in."""
     layers = []
-    for layer in _layers(env):
+    for layer in layers_of(env):
         if hasattr(type(layer), "get_env_state"):
             own = layer.get_env_state()
         elif type(layer) in _ATTRIBUTES:
@@ -54,7 +54,7 @@ def state_of(env: Any) -> dict[str, Any]:
 
 def put_state(env: Any, state: dict[str, Any]) -> None:
     """Bring an env that has just been reset to where `state_of` found one."""
-    layers = _layers(env)
+    layers = layers_of(env)
     here, there = [type(layer).__name__ for layer in layers], [name for name, _ in state["layers"]]
     if here != there:
         raise ValueError(f"the saved env is {' around '.join(there)}, not {' around '.join(here)}")
@@ -67,6 +67,13 @@ def put_state(env: Any, state: dict[str, Any]) -> None:
             vars(layer).update({name: own[name] for name in _ATTRIBUTES[type(layer)]})
 
 
-def _layers(env: Any) -> list[Any]:
+def members_of(batch: Any) -> list[gym.Env]:
+    """The single envs of a batch. One that steps them all as arrays has none."""
+    members = getattr(batch, "envs", None)
+    return [env for env in members if isinstance(env, gym.Env)] if isinstance(members, list) else []
+
+
+def layers_of(env: Any) -> list[Any]:
+    """From the outermost wrapper in."""
     wrapped = isinstance(env, gym.Wrapper | gym.vector.VectorWrapper)
-    return [env, *_layers(env.env)] if wrapped else [env]
+    return [env, *layers_of(env.env)] if wrapped else [env]

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from rllib_ugtc.envs.isolation import Isolation
+from rllib_ugtc.envs.normalizing import tap_of
 from rllib_ugtc.envs.quiet import quiet
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.envs.spaces import ActionCodec, ObservationCodec, describe
-from rllib_ugtc.envs.state import put_state, state_of
+from rllib_ugtc.envs.state import members_of, put_state, state_of
 from rllib_ugtc.errors import EnvError
 
-_LARGEST_SQUARE = 3e38  # that float32 holds
+_LARGEST = 3e38  # that float32 holds
 
 
 class Step(NamedTuple):
@@ -33,15 +35,29 @@ class Episodes:
     envs: list[int] = field(default_factory=list)
 
 
+def close_batch(envs: VectorEnv) -> None:
+    try:
+        with Isolation(0):
+            envs.close()
+    finally:
+        envs.closed = True  # or its finaliser would close them again
+
+
 class Stepper:
     observations: np.ndarray  # [N, features]: what the next actions answer
+    cut: np.ndarray  # [N]: whose episode the last step's `limit` ended
 
     def __init__(self, source: EnvSource, count: int, envs: VectorEnv | None = None) -> None:
         """`envs` takes the place of the source's own batch."""
         self.name, self.count = source.name, count
         self.envs = envs or source.batch(count)
-        self.observation_codec = ObservationCodec(describe(self.envs.single_observation_space))
-        self.action_codec = ActionCodec(describe(self.envs.single_action_space))
+        try:
+            self.observation_codec = ObservationCodec(describe(self.envs.single_observation_space))
+            self.action_codec = ActionCodec(describe(self.envs.single_action_space))
+        except BaseException:
+            self.close()
+            raise
+        self.taps = [tap for env in members_of(self.envs) if (tap := tap_of(env))]
         self.returns, self.lengths = np.zeros(count), np.zeros(count, np.int64)
         self.finished = Episodes()
         self.clock = 0
@@ -58,19 +74,23 @@ class Stepper:
         self.clock += 1
         self.observations = reached = self._observed(raw)
         self.check("reward", rewards)
-        self.returns += rewards
+        self.returns += [tap.take() for tap in self.taps] if self.taps else rewards
         self.lengths += 1
+        ended = np.logical_or(terminated, truncated)
         if limit is not None:
-            truncated = truncated | (self.lengths >= limit)
-        ended = terminated | truncated
+            self.cut = (self.lengths >= limit) & ~ended
+            ended |= self.cut
         if not ended.any():
             return Step(reached, rewards, terminated, truncated, None)
         self.finished.returns += self.returns[ended].tolist()
         self.finished.lengths += self.lengths[ended].tolist()
         self.finished.envs += np.flatnonzero(ended).tolist()
         self.returns[ended], self.lengths[ended] = 0, 0
+        # Copies, as a batch may clear its own arrays and the mask when it resets.
+        terminated = np.array(terminated, bool)
+        step = Step(reached, np.array(rewards), terminated, ended & ~terminated, ended.copy())
         self.observations = self._observed(self.envs.reset(options={"reset_mask": ended})[0])
-        return Step(reached, rewards, terminated, truncated & ~terminated, ended)
+        return step
 
     def take_finished(self) -> Episodes:
         finished, self.finished = self.finished, Episodes()
@@ -82,10 +102,11 @@ class Stepper:
     def set_state(self, state: Any) -> None:
         """After a reset, go to where `get_state` was called."""
         put_state(self.envs, state[0])
-        _, self.observations, self.returns, self.lengths, self.clock = state
+        _, observations, self.returns, self.lengths, self.clock = state
+        self.observations = observations.astype(self.observation_codec.dtype)
 
     def close(self) -> None:
-        self.envs.close()
+        close_batch(self.envs)
 
     def _observed(self, raw: object) -> np.ndarray:
         observations = self.observation_codec.encode(raw)
@@ -94,7 +115,9 @@ class Stepper:
 
     def check(self, what: str, values: np.ndarray) -> None:
         flat = values.ravel()
-        if flat.dot(flat) < _LARGEST_SQUARE:  # the cheapest call that reads every number
+        if flat.dot(flat) < _LARGEST:  # the cheapest call that reads every number
+            return
+        if what == "observation" and np.abs(flat).max() < _LARGEST:  # only rewards get squared
             return
         worst = np.unravel_index(np.argmax(np.abs(np.nan_to_num(flat, nan=np.inf))), values.shape)
         index = f"[{worst[1]}]" if values.ndim > 1 else ""

@@ -7,8 +7,8 @@ import signal
 import sys
 import threading
 import traceback
+from typing import Protocol
 
-from rllib_ugtc.envs.stepper import Stepper
 from rllib_ugtc.errors import EnvError
 
 LOOKS = 10  # in one timeout
@@ -21,6 +21,14 @@ _verdicts: list[str] = []
 os.register_at_fork(before=faulthandler.cancel_dump_traceback_later)
 
 
+class Stepping(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def clock(self) -> int: ...
+
+
 class Watchdog:
     """A thread looks at the step counter now and then, so a step pays nothing.
 
@@ -29,7 +37,7 @@ class Watchdog:
 
     def __init__(self, timeout: float) -> None:
         self.timeout = min(timeout, 1e6)
-        self._watched: tuple[Stepper, int] | None = None
+        self._watched: tuple[Stepping, int] | None = None
         self._closed = threading.Event()
         on_main = threading.current_thread() is threading.main_thread()
         if on_main and signal.getsignal(_NUDGE) == signal.SIG_DFL:
@@ -37,7 +45,7 @@ class Watchdog:
         self._thread = threading.Thread(target=self._look, name="ugtc-watchdog", daemon=True)
         self._thread.start()
 
-    def watching(self, stepper: Stepper) -> Watchdog:
+    def watching(self, stepper: Stepping) -> Watchdog:
         """For a block in which `stepper` should never stand still for the timeout."""
         self._watched = stepper, threading.get_ident()
         return self
@@ -67,7 +75,7 @@ class Watchdog:
             if watched and stalled == LOOKS - 1:
                 self._accuse(*watched)
 
-    def _accuse(self, stepper: Stepper, thread: int) -> None:
+    def _accuse(self, stepper: Stepping, thread: int) -> None:
         verdict = (
             f"{stepper.name} hung after its step {stepper.clock}: it gave no other within "
             f"sample_timeout_s={self.timeout:g}"

@@ -1,12 +1,15 @@
-"""The slower way to step envs, with RLlib's episodes, for users' callbacks and connectors."""
+"""Episode mode: steps envs into RLlib's episode objects, for users' callbacks and connectors."""
 
 import copy
 import logging
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from ray.rllib.core import Columns
@@ -16,7 +19,8 @@ from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 from ray.util.debug import log_once
 
 from rllib_ugtc.core.models.policy import Policy
-from rllib_ugtc.envs.batches import step_each
+from rllib_ugtc.envs.batches import close_each, reset_one, step_each
+from rllib_ugtc.envs.isolation import Isolation
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.envs.spaces import ActionCodec, describe
 from rllib_ugtc.envs.state import put_state, state_of
@@ -34,15 +38,28 @@ class EpisodeBatch(VectorEnv):
     `runner` gives the config, the worker's index, the module and the metrics logger.
     """
 
-    def __init__(self, source: EnvSource, count: int, runner: Any) -> None:
-        self.runner, self.num_envs = runner, count
-        self.envs = source.several(count, runner.worker_index)
+    def __init__(
+        self, source: EnvSource, envs: list[gym.Env], runner: Any, *, borrowed: bool = False
+    ) -> None:
+        """`borrowed` envs belong to another batch: they are neither announced nor closed."""
+        self.runner, self.envs, self.num_envs = runner, envs, len(envs)
+        self.borrowed = borrowed
+        try:
+            self._set_up(source)
+        except BaseException:
+            self.close()
+            raise
+
+    def _set_up(self, source: EnvSource) -> None:
+        runner, count = self.runner, self.num_envs
         # What users' code is shown, as in stock RLlib. Its members are stepped directly.
         makers = [partial(self.envs.__getitem__, index) for index in range(count)]
         runner.env = self.shown = SyncVectorEnv(makers, autoreset_mode=AutoresetMode.DISABLED)
+        self.shown.closed = True  # or its finaliser would close them
         self.hooks = Hooks(runner.config, env_runner=runner, metrics_logger=runner.metrics)
         context = EnvContext(source.config, runner.worker_index, num_workers=source.num_workers)
-        self.hooks("on_environment_created", env=self.shown, env_context=context)
+        if not self.borrowed:
+            self.hooks("on_environment_created", env=self.shown, env_context=context)
         self.pipelines = Pipelines(self.shown, runner)
         self.single_observation_space = self.pipelines.observation_space
         self.single_action_space = self.shown.single_action_space
@@ -67,7 +84,7 @@ class EpisodeBatch(VectorEnv):
                 action_space=self.single_action_space,
             )
             self._call("on_episode_created", index)
-            firsts.append(copy.deepcopy(self.envs[index].reset(seed=seed and seed[index])))
+            firsts.append(copy.deepcopy(reset_one(self.envs[index], seed and seed[index])))
             self.episodes[index].add_env_reset(*firsts[-1])
         observations, infos = map(list, zip(*firsts, strict=True))
         fresh = [self.episodes[index] for index in chosen]
@@ -146,7 +163,8 @@ class EpisodeBatch(VectorEnv):
             self.episodes[index].custom_data.update(custom)
 
     def close_extras(self, **kwargs: Any) -> None:
-        self.shown.close()
+        if not self.borrowed:
+            close_each(self.envs)
 
     def _actions(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For the episodes, where ±1 are a Box's bounds, and for the envs."""
@@ -192,20 +210,43 @@ def stand_in(config: Any, module: Any = None, **changes: Any) -> Any:
 class EpisodeEvaluator(Evaluator):
     """Evaluates behind connectors of its own, which start from the state of training's."""
 
-    def __init__(self, source: EnvSource, config: Any, module: Any, local_runner: Any) -> None:
-        self.runner = stand_in(config, module, in_evaluation=True)
-        self.local_runner = local_runner
+    def __init__(self, source: EnvSource, batch: EpisodeBatch, training: Any) -> None:
+        """`training` is the runner in this process, if there is one."""
+        self.batch, self.training = batch, training
+        settings = batch.runner.config.settings
+        super().__init__(source, settings, settings.evaluation_duration, batch)
 
-        def stepper(count: int) -> Stepper:
-            self.batch = EpisodeBatch(source, count, self.runner)
-            return Stepper(source, count, envs=self.batch)
+    @contextmanager
+    def _single(self) -> Iterator[Stepper]:
+        runner = stand_in(self.batch.runner.config, self.batch.runner.module)
+        with Isolation(0):
+            batch = EpisodeBatch(self.source, self.batch.envs[:1], runner, borrowed=True)
+        yield Stepper(self.source, 1, batch)
 
-        super().__init__(source, config.settings, config.settings.evaluation_duration, stepper)
+    def _play(
+        self, model: Policy, stepper: Stepper, seeds: list[int], quotas: np.ndarray, limit: int
+    ) -> tuple[Score, list[int]]:
+        batch = stepper.envs
+        assert isinstance(batch, EpisodeBatch)
+        if self.training:
+            batch.pipelines.take(self.training.pipelines.states())
+        score, cut = super()._play(model, stepper, seeds, quotas, limit)
+        with Isolation(seeds[0]):
+            batch.end_sample()
+        score.custom = batch.runner.metrics.compile()
+        return score, cut
 
-    def score(self, model: Policy, *, fresh: bool = False) -> Score:
-        if self.local_runner:
-            self.batch.pipelines.take(self.local_runner.pipelines.states())
-        score = super().score(model, fresh=fresh)
-        self.batch.end_sample()
-        score.custom = self.runner.metrics.compile()
-        return score
+
+def build_evaluator(
+    source: EnvSource, config: Any, module: Any, training: Any, count: int | None = None
+) -> Evaluator:
+    """On `count` new copies, whose indices follow training's, or else on those of `training`."""
+    settings = config.settings
+    first = settings.num_envs_per_env_runner
+    if not config.needs_episodes:
+        envs = source.batch(count, first=first) if count else training.collector.stepper.envs
+        return Evaluator(source, settings, settings.evaluation_duration, envs)
+    members = source.several(count, first=first) if count else training.collector.stepper.envs.envs
+    runner = stand_in(config, module, in_evaluation=True)
+    batch = EpisodeBatch(source, members, runner, borrowed=not count)
+    return EpisodeEvaluator(source, batch, training)

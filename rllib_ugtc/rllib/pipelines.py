@@ -31,7 +31,7 @@ class Pipelines:
 
     def __init__(self, env: VectorEnv, runner: Any) -> None:
         self.runner, self.shared = runner, dict[str, Any]()
-        self.explore = not runner.config.in_evaluation
+        self.explore = not runner.config.in_evaluation or runner.config.settings.evaluation_explore
         builder = AlgorithmConfig()
         vars(builder).update(runner.config.connectors)
         builder.add_default_connectors_to_env_to_module_pipeline = False

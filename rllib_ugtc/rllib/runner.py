@@ -1,5 +1,6 @@
 """The EnvRunner: whole rollouts in columns, where RLlib's own builds episodes step by step."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,15 +10,18 @@ from ray.rllib.env.env_runner import EnvRunner
 from rllib_ugtc.core import seeding
 from rllib_ugtc.core.acceleration.kernels import torch_threads
 from rllib_ugtc.core.data.rollout import Rollout
+from rllib_ugtc.envs.isolation import Isolation
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.envs.stepper import Episodes, Stepper
 from rllib_ugtc.rllib.cluster.resources import own_cores
 from rllib_ugtc.rllib.connector import AdvantageConnector
-from rllib_ugtc.rllib.episodes import EpisodeBatch
+from rllib_ugtc.rllib.episodes import EpisodeBatch, build_evaluator
 from rllib_ugtc.rllib.module import module_spec
 from rllib_ugtc.rllib.pipelines import Pipelines
 from rllib_ugtc.runs.checkpoint import Arrays
+from rllib_ugtc.runs.signals import unblock_for_children
 from rllib_ugtc.sampling.collector import Collector
+from rllib_ugtc.sampling.evaluation import Evaluator, Score
 from rllib_ugtc.settings.schema import Settings
 
 
@@ -30,16 +34,22 @@ class SampleResult:
 
 class ColumnarEnvRunner(EnvRunner):
     env: Any
-    pipelines: Pipelines | None  # on the slower path
+    pipelines: Pipelines | None  # in episode mode
 
     def __init__(self, *, config: Any, env_creator: EnvSource, **kwargs: Any) -> None:
         super().__init__(config=config, **kwargs)
+        if self.worker_index:
+            unblock_for_children()
         self.settings: Settings = config.settings
         # The local runner and the first remote one share their streams, and so their results.
         self.index = max(self.worker_index - 1, 0)
         self.source, self.env = env_creator, None
         self.make_env()
-        self.module = module_spec(self.settings, *self.get_spaces()[DEFAULT_MODULE_ID]).build()
+        try:
+            self.module = module_spec(self.settings, *self.get_spaces()[DEFAULT_MODULE_ID]).build()
+        except BaseException:
+            self.stop()
+            raise
         self.connector = AdvantageConnector()
         self.iteration = 0
 
@@ -51,9 +61,13 @@ class ColumnarEnvRunner(EnvRunner):
             source = replace(source, config=dict(self.config.env_config))
             states = self.pipelines.states() if self.pipelines else {}
             self.stop()
-        batch = EpisodeBatch(source, count, self) if self.config.needs_episodes else None
-        cores = self.settings.bullet_processes or own_cores()
-        stepper = Stepper(source, count, batch or source.batch(count, self.worker_index, cores))
+        batch, cores = None, self.settings.bullet_processes or own_cores()
+        (seed,) = seeding.seeds(self.settings.seed, seeding.Stream.CONSTRUCTION, self.index)
+        with Isolation(seed):
+            if self.config.needs_episodes:
+                batch = EpisodeBatch(source, source.several(count, self.worker_index), self)
+            stepper = Stepper(source, count, batch or source.batch(count, self.worker_index, cores))
+        self._lent: Evaluator | None = None
         self.env = batch.shown if batch else stepper.envs
         self.pipelines = batch.pipelines if batch else None
         if self.pipelines:
@@ -79,6 +93,30 @@ class ColumnarEnvRunner(EnvRunner):
         }
         self.iteration += 1
         return self.connector(rl_module=self.module, batch=rollout, episodes=[], shared_data=shared)
+
+    def replace_envs(self) -> None:
+        """Build the envs anew, after other copies have closed the world that they share."""
+        with suppress(Exception):
+            self.stop()
+        self.make_env()
+
+    def evaluator(self) -> Evaluator:
+        """On this runner's own envs, where there is no room for others."""
+        if self._lent is None:
+            with Isolation(0):
+                self._lent = build_evaluator(self.source, self.config, self.module, self)
+        return self._lent
+
+    def evaluate(self, weights: Arrays | None = None, **options: Any) -> Score:
+        """Training goes on where it was if the envs offer their state, else with new episodes."""
+        if weights is not None:
+            self.module.set_state(weights)
+        state = self.collector.get_state()
+        try:
+            with torch_threads(self.settings.num_threads):
+                return self.evaluator().score(self.module.model, **options)
+        finally:
+            self.collector.set_state(state)
 
     def get_envs(self) -> Arrays:
         """This runner's part of a checkpoint's group `envs`."""

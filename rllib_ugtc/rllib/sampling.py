@@ -15,6 +15,7 @@ from rllib_ugtc.rllib.cluster.calls import LOST, abandon, fate, fetch
 from rllib_ugtc.rllib.cluster.session import RaySession
 from rllib_ugtc.rllib.runner import SampleResult
 from rllib_ugtc.runs.checkpoint import Arrays
+from rllib_ugtc.sampling.evaluation import Score
 from rllib_ugtc.settings.schema import Settings
 
 ATTEMPTS = 3
@@ -69,6 +70,19 @@ class RemoteSampling:
             self._replace(faults)
             calls = {}
         return [samples[index] for index in self.actors]
+
+    def evaluate(self, weights: Arrays, **options: Any) -> Score:
+        """On the first runner's envs. One that dies is replaced, as in sampling."""
+        for attempt in range(1, ATTEMPTS + 1):
+            try:
+                return fetch(self.actors[1].evaluate.remote(weights, **options))
+            except LOST as error:
+                fault = f"runner 1 of {self.settings.env} {fate(error)}"
+                if attempt == ATTEMPTS:
+                    raise RuntimeError(f"{fault}, {ATTEMPTS} times in a row") from None
+                self._replace({1: fault})
+                self._ahead = {}
+        raise AssertionError
 
     def set_envs(self, state: Arrays) -> None:
         self._ahead = {}

@@ -1,6 +1,7 @@
 """An Algorithm's runners and learners, each in this process or remote, and their state."""
 
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from typing import Any
 
 import ray
@@ -12,12 +13,15 @@ from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from rllib_ugtc.agent.agent import Agent
 from rllib_ugtc.core.algorithms.diagnostics import Diagnostics
 from rllib_ugtc.core.data.rollout import Rollout
+from rllib_ugtc.envs.copies import Room, Survey, build_within
+from rllib_ugtc.envs.isolation import Isolation
+from rllib_ugtc.envs.state import members_of
 from rllib_ugtc.envs.watchdog import Watchdog
 from rllib_ugtc.rllib import instance
 from rllib_ugtc.rllib.cluster.calls import LOST, fetch
 from rllib_ugtc.rllib.cluster.session import RaySession
 from rllib_ugtc.rllib.config import UGTCConfig
-from rllib_ugtc.rllib.episodes import EpisodeBatch, EpisodeEvaluator, stand_in
+from rllib_ugtc.rllib.episodes import EpisodeBatch, build_evaluator, stand_in
 from rllib_ugtc.rllib.learner import check_gpu
 from rllib_ugtc.rllib.learner_group import RemoteLearners
 from rllib_ugtc.rllib.module import UGTCRLModule, module_spec
@@ -25,7 +29,7 @@ from rllib_ugtc.rllib.runner import SampleResult
 from rllib_ugtc.rllib.sampling import RemoteSampling
 from rllib_ugtc.runs.checkpoint import Arrays
 from rllib_ugtc.runs.progress import Progress
-from rllib_ugtc.sampling.evaluation import Evaluator, Score
+from rllib_ugtc.sampling.evaluation import Evaluator, Score, useful_copies
 
 _EVIDENCE = "evidence."  # the part of the trainer's state that a loaded agent needs too
 
@@ -40,13 +44,13 @@ class Workers:
         self.settings = settings = config.settings
         if not settings.num_learners:
             check_gpu(settings)
+        self._watchdog = exits.enter_context(closing(Watchdog(settings.sample_timeout_s)))
+        self._room: Room | None = None  # for evaluation's envs in this process, once it is known
         own, actors = config.bundles()
-        if actors:
-            envs = self._probe()
-            session = exits.enter_context(closing(RaySession(own, actors)))
-
         self.remote: RemoteSampling | None = None
         if settings.num_env_runners:
+            envs = self._probe()
+            session = exits.enter_context(closing(RaySession(own, actors)))
             self.remote = RemoteSampling(self.source, self.config, session)
             exits.callback(self.remote.stop)
             self.runners = self.remote.group
@@ -55,6 +59,10 @@ class Workers:
                 self.runners = EnvRunnerGroup(env_creator=self.source, config=self.config)
             exits.callback(self.runners.stop)
             envs = self.runners.local_env_runner.collector.stepper.envs
+            if envs.num_envs > 1:
+                self._room = self._survey(members_of(envs), envs.num_envs)
+            if actors:
+                session = exits.enter_context(closing(RaySession(own, actors)))
         self.local: Any = self.runners.local_env_runner  # None, if the runners are remote
         self.connectors: list[str] = []  # between the env and the policy
         self.extensions: list[str] = list(self.config.hooks)  # the rest of the user's code
@@ -79,7 +87,6 @@ class Workers:
         self.module = learner.module[DEFAULT_MODULE_ID] if self._shared else spec.build()
         if self.local:
             self.local.module = self.module
-        self._watchdog = exits.enter_context(closing(Watchdog(settings.sample_timeout_s)))
         self._evaluator: Evaluator | None = None
         self._unsent: Arrays | None = {}  # where remote envs are to go on from, if not from here
 
@@ -103,16 +110,17 @@ class Workers:
             self.module.set_state(result.weights)
         return result.diagnostics
 
-    def evaluate(self, *, fresh: bool) -> Score:
+    def evaluate(self, *, fresh: bool, longest: int = 0) -> Score:
+        """On envs of its own where there is room for them, and else on a runner's."""
         if self._evaluator is None:
-            self._evaluator = (
-                EpisodeEvaluator(self.source, self.config, self.module, self.local)
-                if self.config.needs_episodes
-                else Evaluator(self.source, self.settings, self.settings.evaluation_duration)
-            )
-            self._exits.callback(self._evaluator.close)
-        with self._watchdog.watching(self._evaluator.stepper):
-            return self._evaluator.score(self.module.model, fresh=fresh)
+            self._evaluator = self._own_evaluator()
+        if self._evaluator:
+            with self._watchdog.watching(self._evaluator):
+                return self._evaluator.score(self.module.model, fresh=fresh, longest=longest)
+        if self.remote:
+            return self.remote.evaluate(self.module.get_state(), fresh=fresh, longest=longest)
+        with self._watchdog.watching(self.local.evaluator()):
+            return self.local.evaluate(fresh=fresh, longest=longest)
 
     def get_state(self, *, brief: bool) -> dict[str, Arrays]:
         """A checkpoint's groups. `brief` leaves out the replay and the envs."""
@@ -164,14 +172,47 @@ class Workers:
                     state |= fetch(call)
         return state
 
+    def _own_evaluator(self) -> Evaluator | None:
+        if self._room is None and self.local:
+            state = self.local.get_envs()
+            self._room = self._survey(members_of(self.local.collector.stepper.envs))
+            if self._room is Room.SHARED:
+                self.local.replace_envs()
+                self.local.set_envs(state)
+                self._room = Room.NONE
+        elif self._room is None:
+            self._room = self._survey([])
+        build = partial(build_evaluator, self.source, self.config, self.module, self.local)
+        wanted = useful_copies(self.source, self.settings.evaluation_duration)
+        evaluator = build_within(self._room, wanted, build)
+        if evaluator is None:
+            self._room = Room.NONE
+        else:
+            self._exits.callback(evaluator.close)
+        return evaluator
+
+    def _survey(self, beside: list[Any], together: int = 1) -> Room:
+        survey = Survey(self.source, self.settings.num_envs_per_env_runner, beside)
+        with self._watchdog.watching(survey):
+            return survey.room_beside(together)
+
     def _probe(self) -> Any:
         """One env, closed again. A mistake shows here at once, and as itself; from an actor it
         would do neither."""
-        if self.config.needs_episodes:
-            unseen = {"callbacks_class": RLlibCallback, "callbacks_on_environment_created": None}
-            envs: Any = EpisodeBatch(self.source, 1, stand_in(self.config, **unseen))
-        else:
-            envs = self.source.batch(1)
-        envs.close()
+        envs: Any
+        with Isolation(0):
+            if self.config.needs_episodes:
+                unseen = {
+                    "callbacks_class": RLlibCallback,
+                    "callbacks_on_environment_created": None,
+                }
+                envs = EpisodeBatch(
+                    self.source, self.source.several(1), stand_in(self.config, **unseen)
+                )
+            else:
+                envs = self.source.batch(1)
+            envs.close()
         Agent.untrained(self.settings, envs.single_observation_space, envs.single_action_space)
+        if (count := self.settings.num_envs_per_env_runner) > 1:
+            self._survey([], count)
         return envs

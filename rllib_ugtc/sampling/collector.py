@@ -1,18 +1,17 @@
 """Steps envs with a policy into the columns of a rollout."""
 
 import logging
-import random
 from collections.abc import Callable
 
 import numpy as np
 import torch
 
 from rllib_ugtc.core import seeding
-from rllib_ugtc.core.acceleration.graphs import Graphed
 from rllib_ugtc.core.advantages.estimators import Transitions
 from rllib_ugtc.core.data.rollout import Rollout
 from rllib_ugtc.core.models.actor_critic import Model
 from rllib_ugtc.core.models.policy import Policy
+from rllib_ugtc.envs.isolation import Isolation
 from rllib_ugtc.envs.state import NoStateError
 from rllib_ugtc.envs.stepper import Stepper
 from rllib_ugtc.runs.checkpoint import Arrays
@@ -34,43 +33,46 @@ class Collector:
         self.carried = np.zeros(stepper.count)  # each episode's rewards so far, discounted
         self.started = False
         self._saved: Arrays = {}  # where the next start leads
-        self._act: Graphed[torch.Tensor]
-        self._weights_at = 0  # where in memory the weights were that `_act` reads
+        self._isolation: Isolation
 
     def collect(self, model: Policy, iteration: int) -> Rollout:
         stepper, settings = self.stepper, self.settings
         if not self.started:
             self._start(iteration)
         length, count = settings.rollout_fragment_length, stepper.count
-        observations = np.empty((length + 1, *stepper.observations.shape), np.float32)
+        observations = np.empty(
+            (length + 1, *stepper.observations.shape), stepper.observations.dtype
+        )
         actions = np.empty((length, count, stepper.action_codec.size), np.float32)
         rewards = np.empty((length, count))
         terminated, truncated = np.zeros((2, length, count), bool)
         finals: list[list[np.ndarray]] = [[] for _ in range(count)]
 
         generator = seeding.generator(settings.seed, seeding.Stream.ACTIONS, self.worker, iteration)
-        if self._weights_at != (place := model.actor.layers[0][0].data_ptr()):
-            self._act, self._weights_at = Graphed(model.act), place
-        with torch.inference_mode():
+        act = model.acting()
+        inference = torch.inference_mode()  # for the policy alone: an env may need autograd
+        with self._isolation:
             for t, noise in enumerate(model.distribution.noise(length, count, generator)):
                 observations[t] = stepper.observations
-                actions[t] = drawn = self._act(torch.from_numpy(observations[t]), noise).numpy()
+                with inference:
+                    drawn = act(torch.from_numpy(observations[t]), noise).numpy()
+                actions[t] = drawn
                 step = stepper.step(drawn)
                 rewards[t] = step.rewards
                 if step.ended is not None:
                     terminated[t], truncated[t] = step.terminated, step.truncated
                     for env in step.truncated.nonzero()[0]:
                         finals[env].append(step.reached[env].copy())
+            if self.revised_rewards:
+                rewards = self.revised_rewards()
+                stepper.check("revised reward", np.abs(rewards).max(0))
         observations[length] = stepper.observations
-        if self.revised_rewards:
-            rewards = self.revised_rewards()
-            stepper.check("revised reward", np.abs(rewards).max(0))
 
         running_returns = np.empty((length, count), np.float32)
         for t, decay in enumerate(settings.gamma * ~(terminated | truncated)):
             running_returns[t] = running = self.carried + rewards[t]
             self.carried = running * decay
-        final = np.array([row for rows in finals for row in rows], np.float32)
+        final = np.array([row for rows in finals for row in rows], observations.dtype)
         rollout = Rollout(
             torch.from_numpy(observations),
             torch.from_numpy(actions),
@@ -89,8 +91,7 @@ class Collector:
         if not self.started:
             return self._saved
         try:
-            globals_ = random.getstate(), np.random.get_state()
-            return pack((self.stepper.get_state(), self.carried, globals_))
+            return pack((self.stepper.get_state(), self.carried, self._isolation.get_state()))
         except NoStateError:
             return {}
         except Exception as error:  # the rest of the checkpoint is worth far more
@@ -105,10 +106,10 @@ class Collector:
         self._reset(iteration)
         if self._saved:
             try:
-                stepper, self.carried, (python, numpy) = unpack(self._saved)
-                self.stepper.set_state(stepper)
-                random.setstate(python)
-                np.random.set_state(numpy)
+                stepper, self.carried, streams = unpack(self._saved)
+                with self._isolation:
+                    self.stepper.set_state(stepper)
+                self._isolation.set_state(streams)
             except Exception as error:  # the env's code may have changed since
                 self._warn("restore", error)
                 self._reset(iteration)
@@ -116,10 +117,12 @@ class Collector:
 
     def _reset(self, iteration: int) -> None:
         seed, counters = self.settings.seed, (self.worker, iteration)
-        seeding.seed_globals(seeding.seeds(seed, seeding.Stream.GLOBAL, *counters)[0])
-        self.stepper.reset(
-            seeding.seeds(seed, seeding.Stream.ENVS, *counters, count=self.stepper.count)
-        )
+        (own,) = seeding.seeds(seed, seeding.Stream.GLOBAL, *counters)
+        self._isolation = Isolation(own, self.stepper.envs)
+        with self._isolation:
+            self.stepper.reset(
+                seeding.seeds(seed, seeding.Stream.ENVS, *counters, count=self.stepper.count)
+            )
         self.carried = np.zeros(self.stepper.count)
 
     def _warn(self, verb: str, error: Exception) -> None:

@@ -1,22 +1,35 @@
 """Scores a policy on episodes of its own, leaving training's envs and random streams alone."""
 
+import copy
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.vector import VectorEnv
+from gymnasium.wrappers import TimeLimit
 
 from rllib_ugtc.core import seeding
-from rllib_ugtc.core.acceleration.graphs import Graphed
 from rllib_ugtc.core.models.policy import Policy
+from rllib_ugtc.envs.batches import EnvList
+from rllib_ugtc.envs.copies import open_copies
+from rllib_ugtc.envs.isolation import Isolation
 from rllib_ugtc.envs.source import EnvSource
+from rllib_ugtc.envs.spaces import ActionCodec, ObservationCodec, check_same_layout
+from rllib_ugtc.envs.state import layers_of, members_of
 from rllib_ugtc.envs.stepper import Stepper
 from rllib_ugtc.settings.schema import Settings
 
 MAX_ENVS = 10
 MAX_BULLET_ENVS = 2  # each holds 25 MiB
+ENDLESS = 10_000  # steps, after which an episode is taken never to end
+ENDLESS_SHARE = 0.02  # of the run's steps, for one evaluation of such episodes
+SHORTEST_CUT = 50
+NOISE_BLOCK = 256  # steps whose action noise is drawn at once
 
 
 @dataclass
@@ -35,51 +48,153 @@ class Score:
 
 
 class Evaluator:
-    """Plays the most likely actions. Each env owes a fixed number of episodes: taking the first
-    ones to finish would favour short episodes."""
+    """Each env owes a fixed number of episodes: taking the first ones to finish would favour short
+    episodes."""
 
     def __init__(
-        self,
-        source: EnvSource,
-        settings: Settings,
-        episodes: int,
-        stepper: Callable[[int], Stepper] | None = None,
+        self, source: EnvSource, settings: Settings, episodes: int, envs: VectorEnv
     ) -> None:
-        """`stepper` makes that many envs, in place of the source's own batch."""
-        self.seed = settings.seed
-        self.limit = source.time_limit or settings.evaluation_max_episode_steps
-        self.own_limit = source.time_limit is None
-        count = min(episodes, MAX_BULLET_ENVS if source.uses_pybullet else MAX_ENVS)
-        self.quotas = (episodes + np.arange(count)) // count
-        with seeding.borrowed_globals(0):
-            self.stepper = stepper(count) if stepper else Stepper(source, count)
+        self.source, self.settings, self.name = source, settings, source.name
+        self.stepper = Stepper(source, envs.num_envs, envs)
+        self.quotas = (episodes + np.arange(envs.num_envs)) // envs.num_envs
+        self.declared_limit = time_limit(source, envs)
+        self.fixed_limit = self.declared_limit or settings.evaluation_max_episode_steps
+        self.clock = 0  # for the watchdog
+        self._reach = 0  # a length that episodes have been seen to need
+        self._endless = self._warned = False
 
-    def score(self, model: Policy, *, fresh: bool = False) -> Score:
+    def act_as(self, observations: ObservationCodec, actions: ActionCodec) -> None:
+        """Read and drive the env as a saved agent does, whose env may have changed since."""
+        own = self.stepper.observation_codec, self.stepper.action_codec
+        check_same_layout(
+            observations.description, own[0].description, "observation", any_order=True
+        )
+        check_same_layout(actions.description, own[1].description, "action")
+        actions = copy.copy(actions)
+        if not actions.choices:
+            ends = actions.low, actions.high
+            actions.low, actions.high = (end.clip(own[1].low, own[1].high) for end in ends)
+        self.stepper.observation_codec, self.stepper.action_codec = observations, actions
+
+    def score(self, model: Policy, *, fresh: bool = False, longest: int = 0) -> Score:
         """Every call meets the same starts, so that scores compare. `fresh` takes others, on
-        which no policy was chosen as the best."""
-        stepper, owed = self.stepper, self.quotas.copy()
+        which no policy was chosen as the best. `longest` is of training's recent episodes."""
         stream = seeding.Stream.FINAL_EVALUATION if fresh else seeding.Stream.EVALUATION
-        first, *seeds = seeding.seeds(self.seed, stream, count=1 + stepper.count)
-        act, kept = Graphed(model.act), []
-        with seeding.borrowed_globals(first), torch.inference_mode():
-            stepper.reset(seeds)
-            while owed.any():
-                actions = act(torch.from_numpy(stepper.observations)).numpy()
-                if stepper.step(actions, self.limit).ended is not None:
-                    done = stepper.take_finished()
-                    for env, *outcome in zip(done.envs, done.returns, done.lengths, strict=True):
-                        if owed[env]:
-                            owed[env] -= 1
-                            kept.append(outcome)
-        returns, lengths = np.array(kept).T
-        if self.own_limit and (cut := np.count_nonzero(lengths == self.limit)):
-            self.own_limit = False  # said once is enough
+        seeds = seeding.seeds(self.settings.seed, stream, count=1 + self.stepper.count)
+        self._endless &= not (fresh and longest)  # episodes can end, and this policy's may
+        while True:
+            limit = self.fixed_limit or self._limit(longest)
+            score, cut = self._play(model, self.stepper, seeds, self.quotas, limit)
+            if self.fixed_limit or not cut or self._endless or limit == ENDLESS:
+                break
+            # One episode is followed to its end, at a tenth of the cost of following them all.
+            with self._single() as stepper:
+                start = [seeds[0], seeds[1 + cut[0]]]
+                followed, unended = self._play(model, stepper, start, np.ones(1, int), ENDLESS)
+            if unended:
+                self._endless = True
+                break
+            self._reach = 2 * max(limit, int(followed.lengths[0]))
+        if cut and not (self.declared_limit or self._warned):
+            self._warned = True
             logging.getLogger(__name__).warning(
-                "evaluation cut %d of %d episodes at evaluation_max_episode_steps=%d; if they "
-                "end by themselves later, raise it",
-                *(cut, len(lengths), self.limit),
+                "evaluation cut %d of %d episodes at %d steps; to score more of them, set "
+                "evaluation_max_episode_steps",
+                *(len(cut), len(score.lengths), limit),
             )
-        return Score(returns, lengths)
+        return score
 
     def close(self) -> None:
         self.stepper.close()
+
+    def _limit(self, longest: int) -> int:
+        settings = self.settings
+        share = int(ENDLESS_SHARE * settings.steps / settings.evaluation_duration)
+        seen = longest if self._endless else 2 * longest
+        return min(max(share, seen, self._reach, SHORTEST_CUT), ENDLESS)
+
+    @contextmanager
+    def _single(self) -> Iterator[Stepper]:
+        """One of the envs by itself, or one more where they can be stepped only together."""
+        envs = self.stepper.envs
+        borrowed = envs.num_envs == 1 or type(envs) is EnvList
+        if envs.num_envs > 1 and borrowed:
+            envs = EnvList(members_of(envs)[:1])
+            envs.closed = True  # or its finaliser would close that env
+        elif envs.num_envs > 1:
+            with Isolation(0):
+                envs = self.source.batch(1)
+        stepper = Stepper(self.source, 1, envs)
+        stepper.observation_codec = self.stepper.observation_codec
+        stepper.action_codec = self.stepper.action_codec
+        try:
+            yield stepper
+        finally:
+            if not borrowed:
+                stepper.close()
+
+    def _play(
+        self, model: Policy, stepper: Stepper, seeds: list[int], quotas: np.ndarray, limit: int
+    ) -> tuple[Score, list[int]]:
+        """Also gives the env of each episode that was cut at `limit`."""
+        act, inference = model.acting(), torch.inference_mode()
+        noises = self._noises(model, stepper.count, seeds[0])
+        owed, kept, cut = quotas.copy(), [], []
+        with Isolation(seeds[0], stepper.envs):
+            stepper.reset(seeds[1:])
+            while owed.any():
+                with inference:
+                    actions = act(torch.from_numpy(stepper.observations), *next(noises)).numpy()
+                step = stepper.step(actions, limit)
+                self.clock += 1
+                if step.ended is None:
+                    continue
+                done = stepper.take_finished()
+                for env, total, length in zip(done.envs, done.returns, done.lengths, strict=True):
+                    if owed[env]:
+                        owed[env] -= 1
+                        kept.append((total, length))
+                        cut += [env] * bool(stepper.cut[env])
+        return Score(*np.array(kept).T), cut
+
+    def _noises(self, model: Policy, count: int, seed: int) -> Iterator[tuple[torch.Tensor, ...]]:
+        """What `act` takes besides the observations, step by step."""
+        generator = seeding.generator(seed, seeding.Stream.ACTIONS)
+        while True:
+            if self.settings.evaluation_explore:
+                yield from zip(model.distribution.noise(NOISE_BLOCK, count, generator))
+            else:
+                yield ()
+
+
+def time_limit(source: EnvSource, envs: VectorEnv) -> int | None:
+    """The limit that the env declares, by its registration or by a wrapper."""
+    layers = [layer for env in members_of(envs) for layer in layers_of(env)]
+    limits = [layer._max_episode_steps for layer in layers if isinstance(layer, TimeLimit)]
+    return max([source.time_limit or 0, *limits]) or None
+
+
+def useful_copies(source: EnvSource, episodes: int) -> int:
+    return min(episodes, MAX_BULLET_ENVS if source.uses_pybullet else MAX_ENVS)
+
+
+def standalone_evaluator(source: EnvSource, settings: Settings) -> Evaluator:
+    """In a process that has no training envs, on the copies that a run's evaluation would use."""
+    episodes = settings.evaluation_duration
+    envs = open_copies(source, useful_copies(source, episodes), settings.num_envs_per_env_runner)
+    return Evaluator(source, settings, episodes, envs)
+
+
+def shortfall(settings: Settings, mean: float, std: float, training: Sequence[float]) -> str | None:
+    """Points out a score of the most likely actions that lies far below training's returns."""
+    if settings.evaluation_explore or len(training) < 10:
+        return None
+    level, spread = float(np.mean(training)), float(np.std(training))
+    error = math.sqrt(spread**2 / len(training) + std**2 / settings.evaluation_duration)
+    if level - mean <= max(2 * error, spread, 0.25 * abs(level)):
+        return None
+    return (
+        f"The most likely actions score {mean:.4g}, far below the {level:.4g} of training's drawn "
+        "ones. The policy may rely on chance: score it with `ugtc evaluate --explore` or "
+        "evaluation_explore=true, and act with explore=True"
+    )

@@ -2,26 +2,34 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from rllib_ugtc.agent.agent import load_agent
 from rllib_ugtc.agent.calibration.pictures import draw_calibration, draw_maps
 from rllib_ugtc.agent.calibration.scores import score
 from rllib_ugtc.agent.calibration.truth import true_values
+from rllib_ugtc.agent.saved import SavedRun
+from rllib_ugtc.runs import checkpoint
 from rllib_ugtc.runs.files import write_text
 from rllib_ugtc.runs.folder import CALIBRATION, CALIBRATION_PICTURE, MAPS
-from rllib_ugtc.runs.trust import saved_env
 
 
-def calibrate(run: str | os.PathLike[str]) -> dict[str, Any]:
+def calibrate(
+    run: str | os.PathLike[str], changes: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
     """Assess a run's latest agent, and leave the figures and pictures in its folder."""
-    agent, folder = load_agent(run), Path(run).expanduser()
-    folder = folder if folder.is_dir() else folder.parent
+    saved = SavedRun(run, changes)
+    agent, folder = saved.agent(), Path(run).expanduser()
+    home = checkpoint.run_folder_of(folder)
+    if home and (folder.is_dir() or [folder.name] == [f.name for f in checkpoint.series(home)[:1]]):
+        folder = home  # of the run's latest policy, so reports should find them
+    elif not folder.is_dir():
+        folder = folder.parent
     beliefs, settings = agent.beliefs, agent.settings
-    truth = true_values(agent, saved_env(settings, run))
+    truth = true_values(agent, saved.env())
     means, deviations = beliefs(torch.from_numpy(truth.points))
     result = score(means.numpy(), deviations.numpy(), truth)
     title = f"{settings.method} on {settings.env}"
