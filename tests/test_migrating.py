@@ -79,6 +79,11 @@ def test_their_spellings_of_a_value_mean_the_same_here():
     assert (settings.sde_sample_freq, settings.fcnet_hiddens) == (128, (8,))
 
 
+def test_rllibs_batch_size_reads_as_what_is_trained_on():
+    assert small_config(num_learners=2).total_train_batch_size == 4 * 8
+    assert small_config("sac", minibatch_size=7).train_batch_size_per_learner == 7
+
+
 def test_evaluation_config_says_whether_evaluation_explores():
     built = small_config().evaluation(evaluation_config=AlgorithmConfig.overrides(explore=True))
     assigned = small_config()

@@ -19,7 +19,7 @@ from rllib_ugtc.rllib.hooks import HOOKS, RUNNER_HOOKS, hooks_set
 from rllib_ugtc.rllib.learner import UGTCLearner
 from rllib_ugtc.rllib.pipelines import CONNECTORS
 from rllib_ugtc.rllib.runner import ColumnarEnvRunner
-from rllib_ugtc.settings.foreign import foreign, same
+from rllib_ugtc.settings.foreign import EMPTY, foreign, same
 from rllib_ugtc.settings.resolve import merged, resolve, setting_of, unpacked
 from rllib_ugtc.settings.schema import Settings, applies
 
@@ -167,6 +167,13 @@ class UGTCConfig(AlgorithmConfig):
     def settings(self) -> Settings:
         return self._resolve({})
 
+    @property
+    def train_batch_size_per_learner(self) -> int:
+        """For scripts that read it, or `total_train_batch_size`. RLlib's own would say 32."""
+        settings = self.settings
+        total = settings.minibatch_size if settings.replay else settings.rollout_steps
+        return (total or 0) // max(settings.num_learners, 1)
+
     def validate(self) -> None:
         faults = {}
         env = self.given.get("env")
@@ -186,7 +193,7 @@ class UGTCConfig(AlgorithmConfig):
             faults["model"] = "model is not read; give its entries to .rl_module(model_config=...)"
         stock = _rllib_defaults()
         for name in [name for name in others if name in stock and not foreign(name)]:
-            off = any(same(others[name], option) for option in (None, False, {}, []))
+            off = any(same(others[name], option) for option in (*EMPTY, False))
             del others[name]
             # A default that is on, or has a size, asks for something as much as any other value.
             if stock[name] or not off:

@@ -20,7 +20,7 @@ from torch import Tensor
 from rllib_ugtc.agent.agent import Agent
 from rllib_ugtc.core.distributions.categorical import Categorical
 from rllib_ugtc.core.distributions.gaussian import Gaussian
-from rllib_ugtc.core.distributions.squashed import LOG_STD_RANGE, SquashedGaussian
+from rllib_ugtc.core.distributions.squashed import LOG_STD_RANGE, Deterministic, SquashedGaussian
 from rllib_ugtc.envs.spaces import ActionCodec
 
 _LEAST_WIDTH = 1e-20  # torch's Normal refuses 0
@@ -38,6 +38,7 @@ def distribution_inputs(agent: Agent, observations: Any) -> Tensor:
         mean, log_std = outputs.chunk(2)
         return torch.cat([mean, log_std.clamp(*LOG_STD_RANGE)]).T
     mean = own.mode(outputs)
+    assert isinstance(own, Gaussian | Deterministic)
     std = own.variance(latent)[0].sqrt() if isinstance(own, Gaussian) else own.exploration_noise
     radius, middle = (torch.tensor(x).float()[:, None] for x in (codec.radius, codec.middle))
     width = (std * radius).clamp_min(_LEAST_WIDTH).expand_as(mean)

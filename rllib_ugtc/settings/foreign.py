@@ -30,7 +30,7 @@ def same(value: Any, option: Any) -> bool:
 
 
 _OFF = (None, False)
-_EMPTY: tuple[Any, ...] = (None, {}, [])
+EMPTY: tuple[Any, ...] = (None, {}, [])
 _BOTH = (True, False)
 
 # Of the entries for a name, the first that fits the method holds.
@@ -53,7 +53,7 @@ FOREIGN = (
 
     # The objective and the optimiser
     Foreign("learning_rate", "set lr"),
-    Foreign("actor_lr alpha_lr optimization optimization_config", "set lr, which serves the actor, SAC's α and, but for lt- methods, the critics", _EMPTY),
+    Foreign("actor_lr alpha_lr optimization optimization_config", "set lr, which serves the actor, SAC's α and, but for lt- methods, the critics", EMPTY),
     Foreign("lr_schedule", "set lr to the schedule", (None,)),
     Foreign("entropy_coeff_schedule", "set entropy_coeff to the schedule", (None,)),
     Foreign("gae_lambda", "set lambda_fast and lambda_slow", only="ugtc"),
@@ -70,12 +70,12 @@ FOREIGN = (
     Foreign("grad_clip_by", "remove it; grad_clip limits the norm of the whole gradient", ("global_norm",)),
     Foreign("normalize_advantage", "set normalize_advantages"),
     Foreign("use_rms_prop optimizer_class", "set optimizer to adam, rmsprop or sgd"),
-    Foreign("rms_prop_eps optimizer_kwargs", "remove it; of the optimizer, only its kind, lr and grad_clip can be set", (*_EMPTY, 1e-5)),
+    Foreign("rms_prop_eps optimizer_kwargs", "remove it; of the optimizer, only its kind, lr and grad_clip can be set", (*EMPTY, 1e-5)),
 
     # The replay and off-policy updates
-    Foreign("buffer_size replay_buffer_config", "set replay_capacity; the replay is uniform", _EMPTY),
-    Foreign("prioritized_replay replay_buffer_class replay_buffer_kwargs optimize_memory_usage", "remove it; the replay is uniform, and has only replay_capacity", (*_EMPTY, False)),
-    Foreign("rollout_buffer_class rollout_buffer_kwargs", "remove it; rollouts have one form", _EMPTY),
+    Foreign("buffer_size replay_buffer_config", "set replay_capacity; the replay is uniform", EMPTY),
+    Foreign("prioritized_replay replay_buffer_class replay_buffer_kwargs optimize_memory_usage", "remove it; the replay is uniform, and has only replay_capacity", (*EMPTY, False)),
+    Foreign("rollout_buffer_class rollout_buffer_kwargs", "remove it; rollouts have one form", EMPTY),
     Foreign("store_buffer_in_checkpoints", "remove it; checkpoints always hold the replay", (True,)),
     Foreign("learning_starts", "set num_steps_sampled_before_learning_starts"),
     Foreign("gradient_steps", "set updates_per_step to gradient_steps / (train_freq × n_envs), or to 1 for -1"),
@@ -85,30 +85,30 @@ FOREIGN = (
     Foreign("twin_q n_critics", "set num_q_networks"),
     Foreign("action_noise noise_std noise_type", "set exploration_noise; the noise is Gaussian", (None, "normal"), "deterministic"),
     Foreign("action_noise noise_std noise_type", "remove it; this policy draws its own actions, and only td3 and ddpg have exploration_noise", (None,)),
-    Foreign("exploration_config explore", "remove it; training always explores, and evaluation_explore says whether evaluation does", (*_EMPTY, True, {"type": "StochasticSampling"})),
+    Foreign("exploration_config explore", "remove it; training always explores, and evaluation_explore says whether evaluation does", (*EMPTY, True, {"type": "StochasticSampling"})),
     Foreign("target_policy_noise", "set target_noise"),
     Foreign("use_sde_at_warmup", "remove it; actions are uniform until learning starts", _OFF),
 
     # Networks
-    Foreign("policy policy_kwargs", "set fcnet_hiddens and fcnet_activation, and encoder for a network of your own", _EMPTY),
-    Foreign("net_arch q_model_config policy_model_config head_fcnet_hiddens post_fcnet_hiddens fusionnet_hiddens", "set fcnet_hiddens, which serves actor and critics", _EMPTY),
+    Foreign("policy policy_kwargs", "set fcnet_hiddens and fcnet_activation, and encoder for a network of your own", EMPTY),
+    Foreign("net_arch q_model_config policy_model_config head_fcnet_hiddens post_fcnet_hiddens fusionnet_hiddens", "set fcnet_hiddens, which serves actor and critics", EMPTY),
     Foreign("activation_fn head_fcnet_activation post_fcnet_activation fusionnet_activation", "set fcnet_activation", (None,)),
     Foreign("features_extractor_class custom_model rl_module_spec catalog_class", "set encoder to a torch module of your own", (None,)),
-    Foreign("features_extractor_kwargs custom_model_config", "set encoder_config", _EMPTY),
-    Foreign("conv_filters conv_activation", "set encoder to a convolutional module of your own", _EMPTY),
+    Foreign("features_extractor_kwargs custom_model_config", "set encoder_config", EMPTY),
+    Foreign("conv_filters conv_activation", "set encoder to a convolutional module of your own", EMPTY),
     Foreign("vf_share_layers", "remove it; actor and critics have hidden layers of their own", (False,)),
     Foreign("free_log_std", "remove it; on-policy, the width of the noise is always a free parameter", (True,), "on_policy"),
     Foreign("free_log_std", "remove it; off-policy, the width of the noise is no free parameter", (False,)),
     Foreign("ortho_init fcnet_kernel_initializer fcnet_bias_initializer head_fcnet_kernel_initializer head_fcnet_bias_initializer", "remove it; weights start orthogonal, and biases at 0", (None, True, "orthogonal_", "zeros_")),
-    Foreign("fcnet_kernel_initializer_kwargs fcnet_bias_initializer_kwargs head_fcnet_kernel_initializer_kwargs head_fcnet_bias_initializer_kwargs", "remove it; weights start orthogonal, and biases at 0", _EMPTY),
+    Foreign("fcnet_kernel_initializer_kwargs fcnet_bias_initializer_kwargs head_fcnet_kernel_initializer_kwargs head_fcnet_bias_initializer_kwargs", "remove it; weights start orthogonal, and biases at 0", EMPTY),
     Foreign("fcnet_use_layernorm head_fcnet_use_layernorm use_attention", "set encoder to a torch module that has such layers", _OFF),
     Foreign("use_expln squash_output", "remove it; gSDE has only use_sde, sde_sample_freq and log_std_init", _OFF),
     Foreign("use_lstm lstm_cell_size max_seq_len lstm_use_prev_action lstm_use_prev_reward", "remove it; recurrent policies are not supported", _OFF),
 
     # Envs
     Foreign("env_id", "set env"),
-    Foreign("env_kwargs", "set env_config", _EMPTY),
-    Foreign("env_wrapper vec_env_wrapper", "set wrappers", _EMPTY),
+    Foreign("env_kwargs", "set env_config", EMPTY),
+    Foreign("env_wrapper vec_env_wrapper", "set wrappers", EMPTY),
     Foreign("frame_stack", "add gymnasium.wrappers:FrameStackObservation to wrappers", (None, 1)),
     Foreign("clip_rewards", "add gymnasium.wrappers:ClipReward to wrappers", _OFF),
     Foreign("horizon max_episode_steps", "add gymnasium.wrappers:TimeLimit to wrappers", (None,)),
@@ -121,13 +121,13 @@ FOREIGN = (
     Foreign("action_mask_key", "remove it; action masks are not supported", (None,)),
     Foreign("render_env", "remove it; `ugtc evaluate --video` records an episode", _OFF),
     Foreign("gym_env_vectorize_mode remote_worker_envs", "set num_env_runners to step envs in other processes", ("sync", False)),
-    Foreign("policies policy_mapping_fn policies_to_train multiagent", "remove it; multi-agent training is not supported", _EMPTY),
+    Foreign("policies policy_mapping_fn policies_to_train multiagent", "remove it; multi-agent training is not supported", EMPTY),
 
     # Evaluation, logs and checkpoints
     Foreign("eval_freq", "set evaluation_interval, in iterations"),
     Foreign("n_eval_episodes eval_episodes evaluation_num_episodes", "set evaluation_duration"),
     Foreign("deterministic", "set evaluation_explore, which is its opposite", (True,)),
-    Foreign("evaluation_config", "keep only explore, or set evaluation_explore; evaluation has the settings of training", _EMPTY),
+    Foreign("evaluation_config", "keep only explore, or set evaluation_explore; evaluation has the settings of training", EMPTY),
     Foreign("evaluation_duration_unit", "remove it; evaluation_duration counts episodes", ("episodes",)),
     Foreign("evaluation_num_env_runners evaluation_num_workers evaluation_parallel_to_training", "remove it; evaluation runs between iterations, and has no runners of its own", (0,)),
     Foreign("evaluation_force_reset_envs_before_iteration", "remove it; each evaluation starts new episodes", (True,)),
@@ -137,7 +137,7 @@ FOREIGN = (
     Foreign("tensorboard_log", "give --out, or run_dir in Python; the run folder holds the events", (None,)),
     Foreign("save_freq checkpoint_freq", "set checkpoint_seconds"),
     Foreign("verbose", "remove it; the command shows its progress, and train() returns it", (0,)),
-    Foreign("callback", "give RLlib callbacks to UGTCConfig.callbacks", _EMPTY),
+    Foreign("callback", "give RLlib callbacks to UGTCConfig.callbacks", EMPTY),
 
     # Resources
     Foreign("num_gpus device num_gpus_per_learner_worker", "set num_gpus_per_learner", (None, 0, "cpu", "auto")),
