@@ -14,6 +14,7 @@ from ray.rllib.utils.from_config import NotProvided
 from ray.tune import PlacementGroupFactory
 from ray.tune.registry import ENV_CREATOR, _global_registry
 
+from rllib_ugtc.envs.naming import find_wrappers
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.rllib.hooks import HOOKS, RUNNER_HOOKS, hooks_set
 from rllib_ugtc.rllib.learner import UGTCLearner
@@ -215,7 +216,8 @@ class UGTCConfig(AlgorithmConfig):
             source = EnvSource(env, _global_registry.get(ENV_CREATOR, env), settings.env_config)
         else:
             source = EnvSource.find(env, settings.env_config)
-        return dataclasses.replace(source, num_workers=settings.num_env_runners)
+        wrappers = find_wrappers(settings.wrappers)
+        return dataclasses.replace(source, num_workers=settings.num_env_runners, wrappers=wrappers)
 
     @property
     def runs_users_code(self) -> bool:

@@ -3,6 +3,7 @@
 
 default:
   ppo:
+    target_kl: 0.05
     gate_momentum: 0  # the paper's 0.99 lags behind the ensemble, and the gate sticks near 1
   a2c:
     gate_momentum: 0

@@ -93,7 +93,7 @@ class Settings(BaseModel):
     num_epochs: Count = setting(10, "Learning", "Passes over each rollout", "on_policy", role=Role.MUTABLE)
     minibatch_size: Count | None = setting(256, "Learning", "Steps in one gradient step; on-policy, null is the whole rollout", role=Role.MUTABLE)
     clip_param: Schedule | None = setting(0.2, "Learning", "PPO's limit on the change in an action's probability", "on_policy", role=Role.MUTABLE)
-    target_kl: Positive | None = setting(None, "Learning", "An update ends once the policy has moved by 1.5 times this KL divergence", "on_policy", role=Role.MUTABLE)
+    target_kl: Positive | None = setting(None, "Learning", "The policy's largest move in one update is 1.5 times this KL divergence; the step size adapts to it. null turns that off", "on_policy", role=Role.MUTABLE)
     entropy_coeff: Schedule = setting(0.0, "Learning", "Weight of the entropy bonus", "on_policy", role=Role.MUTABLE)
     vf_loss_coeff: NonNegative = setting(0.5, "Learning", "Weight of each critic's mean squared error", "optimized on_policy", role=Role.MUTABLE)
     grad_clip: Positive | None = setting(0.5, "Learning", "Largest norm of the gradient", role=Role.MUTABLE)
@@ -155,7 +155,7 @@ class Settings(BaseModel):
     evaluation_interval: Annotated[Int, Field(ge=0)] | Literal["auto"] | None = setting("auto", "Evaluation", "Iterations between evaluations; auto is ten a run if it has a folder; null or 0 is none")
     evaluation_duration: Count = setting(10, "Evaluation", "Episodes in one evaluation")
     evaluation_explore: bool = setting(False, "Evaluation", "Draw the actions from the policy, in place of taking the most likely ones")
-    evaluation_max_episode_steps: Count = setting(10_000, "Evaluation", "Where evaluation cuts episodes of an env that declares no time limit")
+    evaluation_max_episode_steps: Count | None = setting(None, "Evaluation", "Where evaluation cuts episodes of an env that declares no time limit; null is 10,000, or sooner once episodes prove endless")
 
     checkpoint_seconds: Positive = setting(120.0, "Checkpoints", "Time between checkpoints", role=Role.INCIDENTAL)
     checkpoints_kept: Count = setting(3, "Checkpoints", "How many of the newest are kept, besides the best", role=Role.INCIDENTAL)
