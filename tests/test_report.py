@@ -373,3 +373,22 @@ def test_real_runs_are_reported_without_ray_or_torch(tmp_path):
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
     assert table(tmp_path, "scores", "method", "variant", "seeds") == [("ugtc-ppo", "", "2")]
     assert "Mean gate" in (tmp_path / "report.html").read_text()
+
+
+def test_only_the_reports_own_files_are_replaced(tmp_path):
+    summary = {"method": "ppo", "env": "A-v0", "seed": 0, "env_steps": 1, "eval_return_mean": 1}
+    (tmp_path / "run").mkdir()
+    for name in ("summary.json", "config.yaml"):
+        (tmp_path / "run" / name).write_text(json.dumps(summary))
+    own = {"report.md": "# My notes\n", "report_calibration.csv": "a,b\n"}
+    for name, text in own.items():
+        (tmp_path / name).write_text(text)
+    for _ in range(2):
+        assert write_report(str(tmp_path)) == str(tmp_path / "report.html")
+    assert sorted(file.name for file in tmp_path.glob("*.md")) == ["report.2.md", "report.md"]
+    assert 'href="report.2.md"' in (page := (tmp_path / "report.html").read_text())
+
+    own["report.html"] = page + "<p>My conclusions</p>"
+    (tmp_path / "report.html").write_text(own["report.html"])
+    assert write_report(str(tmp_path)) == str(tmp_path / "report.2.html")
+    assert {name: (tmp_path / name).read_text() for name in own} == own

@@ -72,6 +72,17 @@ def launch(folder, stop=None):
                 member.kill()
 
 
+def signal_every_process(process):
+    """As `timeout` does to the process and its group, and a job scheduler to each process."""
+    family = psutil.Process(process.pid).children(recursive=True)
+    process.terminate()
+    os.killpg(process.pid, signal.SIGTERM)
+    for member in family:
+        with suppress(psutil.NoSuchProcess):
+            member.send_signal(signal.SIGHUP)
+            member.terminate()
+
+
 def test_a_sweep_survives_kill_ctrl_c_and_sigterm(tmp_path):
     (tmp_path / "home").mkdir()
     (tmp_path / "mine.py").write_text(ENV)
@@ -88,7 +99,7 @@ def test_a_sweep_survives_kill_ctrl_c_and_sigterm(tmp_path):
     first_rows = read_table(slow)["wall_seconds"][:2].tolist()
 
     (tmp_path / "my.yaml").write_text(SWEEP % "1e9")  # from here on, only a signal saves
-    for stop in (lambda p: os.killpg(p.pid, signal.SIGINT), subprocess.Popen.terminate):
+    for stop in (lambda p: os.killpg(p.pid, signal.SIGINT), signal_every_process):
         status, _, err = launch(tmp_path, stop)
         assert status == 1 and saved() > reached
         reached = saved()

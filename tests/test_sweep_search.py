@@ -12,7 +12,7 @@ from rllib_ugtc.runs.logs import read_table
 from rllib_ugtc.settings.reading import parse_yaml, read_mapping, to_yaml
 from rllib_ugtc.tune import display
 from rllib_ugtc.tune.manifest import Manifest
-from rllib_ugtc.tune.plan import plan
+from rllib_ugtc.tune.plan import Candidate, plan
 from rllib_ugtc.tune.planner import Planner
 from rllib_ugtc.tune.stages import Standing, Training
 from rllib_ugtc.tune.storage import Storage
@@ -288,3 +288,40 @@ def test_calibration_can_be_added_without_training_again(tmp_path):
     assert list(tmp_path.rglob("calibration.json")) == [run / "calibration.json"]
     assert (run / "summary.json").read_text() == summary
     assert begin(tmp_path, **keys, calibrate=True).is_over
+
+
+def test_ashas_work_for_one_result_does_not_grow_with_the_sweep(tmp_path, monkeypatch):
+    planner = begin(tmp_path, search=LR, num_samples=200, seeds=1, scheduler="asha")
+    means, written, mean = [], [], Candidate.mean
+    monkeypatch.setattr(Candidate, "mean", lambda *a: means.append(None) or mean(*a))
+    monkeypatch.setattr(Storage, "write", lambda _, name, content: written.append(name))
+    stages = drive(planner, lambda stage, _: Standing(stage.until, near_target(stage.settings)))
+    assert len(means) < 3 * len(stages) and written.count("sweep.json") == 1
+    best = max(planner.arms[0].trials, key=lambda trial: near_target(trial.settings))
+    assert best.env_steps == 900
+
+
+def test_later_layers_of_env_config_win_key_by_key():
+    shared = {"env_config.side": 4, "env_config": {"slip": 0.1, "max_episode_steps": 9}}
+    variants = {"small": {"env_config": {"side": 3}}, "large": {"env_config": {"side": 12}}}
+    keys = {"envs": "SlipperyGrid-v0", "settings": shared, "variants": variants}
+    arms = plan(SweepFile.parse(BASE | keys | {"search": {"env_config.slip": [0.2]}}))
+    assert [arm.trials[0].settings.env_config for arm in arms] == [
+        {"side": side, "slip": 0.2, "max_episode_steps": 9} for side in (3, 12)
+    ]
+
+
+def test_variants_names_stay_text_that_a_terminal_only_shows(tmp_path):
+    names = ["1.1", "1.10", "on", "null", "007", r'"\e[2Jred"']
+    lines = [f"  {name}: {{gamma: 0.{n}}}" for n, name in enumerate(names)]
+    (file := tmp_path / "my.yaml").write_text(
+        "\n".join([to_yaml(BASE | {"seeds": [0]}), "variants:", *lines])
+    )
+    arms = plan(SweepFile.read(file))
+    assert [arm.label for arm in arms] == [*names[:-1], r"\x1b[2Jred"]
+
+
+def test_all_wrong_names_are_refused_at_once_and_those_that_ask_nothing_pass():
+    with pytest.raises(InputError, match=r"(?s)variants: a: .*n_steps.*settings: .*gama"):
+        SweepFile.parse(BASE | {"settings": {"gama": 1}, "variants": {"a": {"n_steps": 8}}})
+    assert plan(SweepFile.parse(BASE | {"settings": {"num_gpus": 0}}))

@@ -1,7 +1,11 @@
 """A sweep's storage, on disk and on pyarrow's in-memory stand-in for an object store."""
 
 import json
+import random
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 
 import pytest
 
@@ -70,3 +74,60 @@ def test_a_place_that_cannot_be_used_is_refused(tmp_path):
         pass
     with pytest.raises(InputError, match="cannot use nowhere://"):
         Storage("nowhere://x")
+
+
+class Watched:
+    """A file system that calls `watch` with the name and the path of each operation."""
+
+    def __init__(self, files, watch):
+        self.files, self.watch = files, watch
+
+    def __getattr__(self, name):
+        def call(path, **options):
+            self.watch(name, path)
+            return getattr(self.files, name)(path, **options)
+
+        return call
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_of_sweeps_that_start_together_on_an_object_store_one_wins(seed, monkeypatch):
+    monkeypatch.setattr("rllib_ugtc.tune.storage.POLL_SECONDS", 0.001)
+    (shared := Storage("mock:///a")).write("made", b"")
+    dice, decided, winners = random.Random(seed), threading.Barrier(3), []
+
+    def contend():
+        own = Storage("mock:///a")
+        own._files = Watched(shared._files, lambda *_: time.sleep(dice.random() * 0.003))
+        with ExitStack() as held:
+            with suppress(InputError):
+                held.enter_context(own.hold())
+                winners.append(own)
+            decided.wait(60)
+
+    with ThreadPoolExecutor(3) as pool:
+        for call in [pool.submit(contend) for _ in range(3)]:
+            call.result()
+    assert len(winners) == 1
+
+
+def test_nothing_above_the_sweeps_folder_is_touched():
+    storage, made = Storage("mock:///bucket/team/sweep"), []
+    storage._files.create_dir("bucket/team")
+    storage._files = Watched(
+        storage._files, lambda name, p: name == "create_dir" and made.append(p)
+    )
+    for name in ("env/run/a", "env/run/b", "c"):
+        storage.write(name, b"1")
+    assert made == [f"bucket/team/sweep{below}" for below in ("", "/env", "/env/run")]
+
+
+@pytest.mark.parametrize("place", ["{}/a", "mock:///a"])
+def test_a_sweep_that_lost_its_folder_writes_nothing_into_the_next_ones(place, tmp_path):
+    first, second = (Storage(place.format(tmp_path)) for _ in range(2))
+    second._files = first._files
+    with first.hold():
+        second.remove(LOCK)
+        with second.hold(), pytest.raises(OSError, match="deleted"):
+            first.write("sweep.json", b"the first's")
+    assert second.read("sweep.json") is None
