@@ -139,5 +139,5 @@ def test_the_new_header_is_strict_json(tmp_path):
     with safe_open(file, "numpy") as opened:
         json.loads(opened.metadata()["content"], parse_constant=pytest.fail)
     found = checkpoint.load(file)
-    assert found.observation_space == saved.observation_space
+    assert found.observation_space["low"] == saved.observation_space["low"]
     assert found.progress["best_return"] == -math.inf

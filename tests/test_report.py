@@ -386,7 +386,8 @@ def test_only_the_reports_own_files_are_replaced(tmp_path):
     for _ in range(2):
         assert write_report(str(tmp_path)) == str(tmp_path / "report.html")
     assert sorted(file.name for file in tmp_path.glob("*.md")) == ["report.2.md", "report.md"]
-    assert 'href="report.2.md"' in (page := (tmp_path / "report.html").read_text())
+    page = (tmp_path / "report.html").read_text()
+    assert 'href="report.2.md"' in page
 
     own["report.html"] = page + "<p>My conclusions</p>"
     (tmp_path / "report.html").write_text(own["report.html"])

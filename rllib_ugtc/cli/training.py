@@ -19,7 +19,7 @@ from rllib_ugtc.runs.files import WriteError
 from rllib_ugtc.runs.folder import CONFIG, SUMMARY, RunFolder, check_unused, read_config
 from rllib_ugtc.runs.formatting import format_score, printable
 from rllib_ugtc.runs.signals import interruption
-from rllib_ugtc.runs.trust import check_brings_no_code
+from rllib_ugtc.runs.trust import check_saved, names_function
 from rllib_ugtc.runs.versions import completed
 from rllib_ugtc.settings.reading import parse_yaml, read_mapping
 from rllib_ugtc.settings.resolve import merged, resolve, setting_of
@@ -41,7 +41,7 @@ def train(
             raise InputError(f"{name} is given both by --set and as {value!r}; keep one of them")
     sources = {setting_of(name): str(file) for name in from_file if setting_of(name) not in typed}
     settings = resolve(merged(from_file, typed), preset=preset, sources=sources)
-    EnvSource.find(settings.env, settings.env_config)
+    EnvSource.of(settings)
     if out:
         check_unused(out)
     _run(settings, out or _free_folder(settings), resume=False)
@@ -59,9 +59,8 @@ def resume(run: Path, steps: str | None, env: str | None = None) -> None:
         if reached >= settings.steps:
             print(f"{run} is finished, at {reached:,} steps; to go on, give a larger --steps")
             return
-    if not env:
-        check_brings_no_code(settings.env, run)
-    _run(settings, run, resume=True, env=env)
+    check_saved(settings, run, env_given=bool(env))
+    _run(settings, run, resume=True)
 
 
 def _assignment(text: str) -> tuple[str, Any]:
@@ -77,7 +76,7 @@ def _free_folder(settings: Settings) -> Path:
     return next(path for path in paths if not path.exists())
 
 
-def _run(settings: Settings, out: Path, *, resume: bool, env: str | None = None) -> None:
+def _run(settings: Settings, out: Path, *, resume: bool) -> None:
     from rllib_ugtc.rllib.config import UGTCConfig
 
     algorithm: Any = None
@@ -108,7 +107,8 @@ def _run(settings: Settings, out: Path, *, resume: bool, env: str | None = None)
             if saved == reached and saved
             else f"Stopped at {reached:,} steps, of which {saved:,} are saved"
         )
-        command = ["ugtc", "resume", str(place), *(["--env", env] if env else [])]
+        again = ["--env", settings.env] if names_function(settings.env) else []
+        command = ["ugtc", "resume", str(place), *again]
         sys.exit(f"{state}. To continue: {printable(shlex.join(command))}")
     print(
         f"Score       {format_score(summary['eval_return_mean'], summary['eval_return_std'])} "

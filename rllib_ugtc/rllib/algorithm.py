@@ -34,7 +34,7 @@ from rllib_ugtc.runs.folder import RunFolder, is_run, read_config
 from rllib_ugtc.runs.progress import Progress
 from rllib_ugtc.runs.recorder import Recorder
 from rllib_ugtc.runs.redaction import check_secrets_given
-from rllib_ugtc.sampling.evaluation import Score
+from rllib_ugtc.sampling.evaluation import Score, shortfall
 
 AUTO_EVALUATIONS = 10
 _LOSSES = ("policy_loss", "vf_loss", "qf_loss")
@@ -201,7 +201,7 @@ class UGTC(checkpoints.Checkpointing, Inference, Algorithm):
         return diagnostics, timers
 
     def evaluate(self) -> dict[str, Any]:
-        """Score the most likely actions on `evaluation_duration` episodes."""
+        """Score the policy on `evaluation_duration` episodes."""
         return results.evaluation(self._evaluate())
 
     def finish(self) -> dict[str, Any]:
@@ -212,7 +212,10 @@ class UGTC(checkpoints.Checkpointing, Inference, Algorithm):
         self.recorder.save(self.progress)
         score = self._evaluate(fresh=True)
         self._tick()
-        return self.recorder.conclude(self.progress, score.as_dict())
+        figures, returns = score.as_dict(), self.progress.returns
+        if hint := shortfall(self.settings, figures["return_mean"], figures["return_std"], returns):
+            logging.getLogger(__name__).warning("%s", hint)
+        return self.recorder.conclude(self.progress, figures)
 
     def cleanup(self) -> None:
         with self._exits:
@@ -242,6 +245,7 @@ class UGTC(checkpoints.Checkpointing, Inference, Algorithm):
         if config is not self.config:
             spaces = agent.observation_codec.description, agent.action_codec.description
             model = to_arrays(Agent(settings, *spaces).model)
+        checkpoints.check_spaces(saved, agent)
         checkpoints.check_fit(saved, settings, model)
         groups = checkpoints.usable_groups(saved, settings)
         if self.recorder:  # a restore only to look at a policy must cost the folder nothing
@@ -299,7 +303,9 @@ class UGTC(checkpoints.Checkpointing, Inference, Algorithm):
     def _evaluate(self, *, fresh: bool = False) -> Score:
         self._call("on_evaluate_start", metrics_logger=self.metrics)
         with torch_threads(self.settings.num_threads), self._stepping_envs():
-            score = self._workers.evaluate(fresh=fresh)
+            score = self._workers.evaluate(
+                fresh=fresh, longest=max(self.progress.lengths, default=0)
+            )
         figures = results.evaluation(score)
         self._call("on_evaluate_end", metrics_logger=self.metrics, evaluation_metrics=figures)
         return score

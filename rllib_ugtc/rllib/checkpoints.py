@@ -12,6 +12,8 @@ import pyarrow.fs
 from ray import cloudpickle
 from ray.tune import Checkpoint as TuneCheckpoint
 
+from rllib_ugtc.agent.agent import Agent
+from rllib_ugtc.envs.spaces import check_same_layout
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.rllib.config import UGTCConfig
 from rllib_ugtc.rllib.module import UGTCRLModule
@@ -19,7 +21,7 @@ from rllib_ugtc.runs import checkpoint, versions
 from rllib_ugtc.runs.checkpoint import Checkpoint
 from rllib_ugtc.runs.files import replacing, upload
 from rllib_ugtc.runs.redaction import redacted, secrets_in
-from rllib_ugtc.runs.trust import check_brings_no_code
+from rllib_ugtc.runs.trust import check_saved
 from rllib_ugtc.settings.resolve import merged
 from rllib_ugtc.settings.schema import Role, Settings, with_role
 
@@ -84,8 +86,7 @@ class Checkpointing:
         """Rebuild from a checkpoint or a run folder, with `settings` changed. Runs no pickle."""
         with _local(path, filesystem) as local:
             saved = checkpoint.load(local)
-            if "env" not in settings:
-                check_brings_no_code(saved.settings.env, local)
+            check_saved(saved.settings, local, given=settings)
         for name in settings.keys() & {"env_config", "encoder_config"}:
             if "env" not in settings and any(secrets_in(own := getattr(saved.settings, name))):
                 # Giving a secret again must not drop the entries beside it.
@@ -135,6 +136,11 @@ def check_fit(saved: Checkpoint, settings: Settings, model: checkpoint.Arrays) -
                 f"the checkpoint does not fit: {name} is {there.get(name)} there and "
                 f"{here.get(name)} here; use the env and the settings that it was trained with"
             )
+
+
+def check_spaces(saved: Checkpoint, agent: Agent) -> None:
+    check_same_layout(saved.observation_space, agent.observation_codec.description, "observation")
+    check_same_layout(saved.action_space, agent.action_codec.description, "action")
 
 
 def check_users_code(saved: Checkpoint, connectors: list[str], extensions: list[str]) -> None:

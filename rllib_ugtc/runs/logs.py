@@ -40,6 +40,7 @@ COLUMNS = {
     "approx_kl": "policy/approx_kl",
     "clip_fraction": "policy/clip_fraction",
     "lr": "policy/lr",
+    "step_scale": "policy/step_scale",
     "gate_mean": "gate/mean",
     "disagreement": "gate/disagreement",
     "chain_step_size": "chain/step_size",

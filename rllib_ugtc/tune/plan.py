@@ -239,7 +239,7 @@ def plan(file: SweepFile) -> list[Arm]:
                     "num_samples, shorten a list, or split the sweep"
                 )
     folders: dict[str, Candidate] = {}
-    cases: dict[tuple[str, str], dict[tuple[str, bool], Settings]] = {}
+    cases: dict[str, dict[str, Settings]] = {}
     for arm in arms:
         checked = arm.extremes()
         arm.populate()
@@ -251,7 +251,8 @@ def plan(file: SweepFile) -> list[Arm]:
                     f"{candidate.folder}; rename one"
                 )
         for s in checked:
-            cases.setdefault((s.env, repr(s.env_config)), {})[s.method, s.use_sde] = s
+            task, agent = (s.env, s.env_config, s.wrappers), (s.method, s.use_sde, s.encoder)
+            cases.setdefault(repr(task), {})[repr(agent)] = s
     with blaming("envs"):
         for on_one_env in cases.values():
             _check_env(list(on_one_env.values()))
@@ -262,7 +263,7 @@ def _check_env(cases: list[Settings]) -> None:
     """Build the env that they share, and an agent of each for it."""
     from rllib_ugtc.agent.agent import Agent  # the report imports this module, and needs no torch
 
-    with closing(EnvSource.find(cases[0].env, cases[0].env_config).batch(1)) as envs:
+    with closing(EnvSource.of(cases[0]).batch(1)) as envs:
         for settings in cases:
             Agent.untrained(settings, envs.single_observation_space, envs.single_action_space)
 

@@ -84,7 +84,7 @@ class Training:
         if self.stage.calibrate:
             from rllib_ugtc.agent.calibration import calibrate
 
-            calibrate(path)
+            calibrate(path, {"env": self.stage.settings.env})  # the sweep file named it
         standing = self.stage.standing(self._read)
         self.close()
         return standing

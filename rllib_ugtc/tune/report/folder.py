@@ -16,7 +16,7 @@ WRITTEN = ".report.json"  # the checksums of the report's own files, by name
 # How reports began before they kept that record.
 _UNRECORDED = re.compile(
     rb"# .*\n\n\d+ of \d+ trials? finished|(env,)?method,variant,|env,return_at_0,"
-    rb'|(?s:<!doctype html>.*<p class="headline">\d+ of \d+ trials? finished)'
+    rb'|(?s:\s*<!doctype html>.*<p class="headline">\d+ of \d+ trials? finished)'
 )
 
 
