@@ -21,6 +21,7 @@ from rllib_ugtc.core.data.rollout import Rollout
 from rllib_ugtc.core.models.actor_critic import Model
 from rllib_ugtc.core.networks.encoder import encode
 from rllib_ugtc.core.sgmcmc.chain import Chain
+from rllib_ugtc.core.algorithms.trust_region import TrustRegion
 from rllib_ugtc.core.specs import Rates, UpdateSpec
 
 
@@ -46,6 +47,9 @@ class PolicyGradient(Trainer):
         actor = model.encoder, model.distribution, model.actor
         optimized = self.flat.of(*actor) if self.chain else self.flat
         self.optimizer = Optimizer(spec.optimizer, optimized, spec.grad_clip)
+        self.trust_region: TrustRegion | None = None
+        if spec.target_kl:
+            self.trust_region = TrustRegion(model, self.flat.of(*actor), spec.target_kl, parallel)
         # A rounded forward pass would blur the ratios of a narrow policy, or narrow intervals.
         rounding = Rounding.GRADIENTS if spec.kept_samples else Rounding.ALL
         self._actor_rounding = Rounding.GRADIENTS.allowed(spec.bfloat16)
@@ -80,11 +84,11 @@ class PolicyGradient(Trainer):
             figures = self.chain.advance(features, targets, errors, rates.critic_lr, generator)
             values = model.rollout_values(rollout)
             estimate = model.estimate(rollout, generator, values)
+        if self.trust_region:
+            rates = replace(rates, lr=rates.lr * float(self.trust_region.step_scale))
+            figures["step_scale"] = inputs.new_full((), float(self.trust_region.step_scale))
         self._load(inputs, rollout, estimate, rates)
-        orders = [torch.randperm(len(rollout), generator=generator) for _ in range(spec.num_epochs)]
-        for order in torch.stack(orders).to(self.device, non_blocking=True):
-            for minibatch in order.split(spec.minibatch_size or len(rollout)):
-                last = self._take_step(minibatch)
+        last = self._take_epochs(rates, generator)
         self._check_finite(iteration)
         model.critics.track(estimate)
         if self.evidence:
@@ -102,6 +106,22 @@ class PolicyGradient(Trainer):
             approx_kl=approximate_kl(last.log_ratio),
             clip_fraction=(last.log_ratio.expm1().abs() > self._high - 1).float(),
         )
+
+    def _take_epochs(self, rates: Rates, generator: torch.Generator) -> _Step:
+        spec, count, region = self.spec, len(self._inputs), self.trust_region
+        drawn = [torch.randperm(count, generator=generator) for _ in range(spec.num_epochs)]
+        orders = torch.stack(drawn).to(self.device, non_blocking=True)
+        if region:
+            advantages, _, actions, *_ = self._columns.T.split_with_sizes(self._rows)
+            region.begin(self._inputs.T, actions, advantages[0], orders[0], rates.entropy_coeff)
+        for order in orders:
+            for minibatch in order.split(spec.minibatch_size or count):
+                last = self._take_step(minibatch)
+            if region and region.exceeded(last.log_ratio):
+                break
+        if region:
+            region.end()
+        return last
 
     def _load(self, inputs: Tensor, rollout: Rollout, estimate: Estimate, rates: Rates) -> None:
         assert rollout.log_probs is not None

@@ -39,6 +39,10 @@ class Gaussian(Distribution):
     def sample(self, outputs: Tensor, latent: Tensor, noise: Tensor) -> Tensor:
         return outputs + noise
 
+    def squared_noise(self, outputs: Tensor, latent: Tensor, actions: Tensor) -> Tensor:
+        """Each action's squared distance from the mean, in standard deviations."""
+        return (actions - outputs).square() / self.variance(latent)[0]
+
     def mode(self, outputs: Tensor) -> Tensor:
         return outputs
 
