@@ -180,7 +180,11 @@ def test_a_replay_of_another_number_of_envs_is_refused(tmp_path):
         ("td3", {"actions": spaces.MultiDiscrete([2, 2])}, "discrete; use ppo"),
         ("lt-ddpg", {"actions": box([-np.inf], [np.inf])}, "unbounded; use lt-ppo, or bound"),
         ("sac", {"actions": box([0, 0], [1, np.inf])}, "unbounded"),
-        ("sac", {"replay_capacity": 10**13}, r"replay_capacity=.*GiB.*lower it to [\d,]+"),
+        (
+            "sac",
+            {"replay_capacity": 10**13, "steps": 10**13},
+            r"replay_capacity=.*GiB.*lower it to [\d,]+",
+        ),
         ("sac", {"replay_capacity": 1}, "replay_capacity=1 .*raise it"),
         ("sac", {"minibatch_size": None}, "minibatch_size=None is the replay batch"),
         ("lt-sac", {"q_subset": 3}, "num_q_networks=2 .*raise it to 3"),

@@ -103,7 +103,9 @@ def test_sunrise_weighs_each_backup_by_the_spread_at_its_next_state(monkeypatch)
     roughen(trainer)
     batches, _, _ = trainer.draw(4, seeded())
     reached = torch.cat(list(batches[:, 5:8]), 1)
-    ahead = trainer.target_q.predict(torch.cat([reached, trainer.target_actor.predict(reached)[0].tanh()]))[:, 0]
+    ahead = trainer.target_q.predict(
+        torch.cat([reached, trainer.target_actor.predict(reached)[0].tanh()])
+    )[:, 0]
     inputs, _, emphasis = regressions(monkeypatch, trainer, rates, 4)
     assert torch.equal(inputs.T, torch.cat(list(batches[:, :5]), 1))
     torch.testing.assert_close(emphasis, torch.sigmoid(-3 * ahead.std(0)) + 0.5)

@@ -74,7 +74,8 @@ def pairs(trainer, peer):
 def roughen(trainer):
     """A fresh actor's outputs are all near 0, and targets equal their networks: both hide slips."""
     generator = torch.Generator().manual_seed(0)
-    for module in filter(None, (trainer.model.actor, trainer.target_actor, trainer.target_q)):
+    target_actor = getattr(trainer, "target_actor", None)
+    for module in filter(None, (trainer.model.actor, target_actor, trainer.target_q)):
         for parameter in module.parameters():
             parameter.add_(0.12 * torch.randn(parameter.shape, generator=generator))
 

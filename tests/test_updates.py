@@ -32,6 +32,7 @@ SHARED = {
     "vf_loss_coeff": 0.4,
     "grad_clip": 0.5,
     "log_std_init": -1,
+    "target_kl": None,
 }
 
 

@@ -80,7 +80,11 @@ class Agent:
         actions = self.action_codec.decode(self.model.act(encoded, noise).numpy())
         if not single:
             return actions
-        return actions[0] if actions.ndim > 1 else actions[0].item()
+        return (
+            actions[0].item()
+            if actions.ndim == 1 and self.action_codec.choices
+            else actions[0, ...]
+        )
 
     def value(self, observation: Any) -> Any:
         """The critics' estimate of the discounted return, in reward units.

@@ -96,7 +96,7 @@ class EncoderFactory:
     def __call__(self, index: int) -> Encoder:
         seed = seeding.seeds(self.settings.seed, seeding.Stream.WEIGHTS, index)[0]
         # The trial also gives lazy layers their weights.
-        with seeding.borrowed_globals(seed), torch.inference_mode(False), torch.no_grad():
+        with seeding.GlobalStreams(seed), torch.inference_mode(False), torch.no_grad():
             module = self._built().eval()
             size = self._tried(module)
         for name, value in module.state_dict().items():

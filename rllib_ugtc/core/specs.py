@@ -130,6 +130,8 @@ class UpdateSpec:
     bfloat16: bool = False
     split_ensemble: bool = False
     target_kl: float | None = None
+    steps: int | None = None  # the run's budget
+    rollout_steps: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """The Learner: the only writer of weights, normalisers and the gate's average."""
 
+import pkgutil
 import socket
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
+import ray
 import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 
 from rllib_ugtc.agent.agent import load_arrays, to_arrays
@@ -15,15 +16,12 @@ from rllib_ugtc.core.acceleration.data_parallel import ALONE, DataParallel
 from rllib_ugtc.core.acceleration.kernels import torch_threads
 from rllib_ugtc.core.algorithms.diagnostics import Diagnostics
 from rllib_ugtc.core.algorithms.off_policy import OffPolicy
-from rllib_ugtc.core.algorithms.policy_gradient import PolicyGradient
-from rllib_ugtc.core.algorithms.sac import SAC
-from rllib_ugtc.core.algorithms.td3 import TD3
 from rllib_ugtc.core.algorithms.trainer import Trainer
-from rllib_ugtc.core.data.replay import row_width
-from rllib_ugtc.core.models.q_model import QModel
 from rllib_ugtc.core.specs import UpdateSpec, pick
 from rllib_ugtc.errors import InputError
+from rllib_ugtc.rllib.memory import check_memory
 from rllib_ugtc.runs.checkpoint import Arrays
+from rllib_ugtc.settings.method import BACKBONES
 from rllib_ugtc.settings.schema import Settings
 
 
@@ -36,12 +34,6 @@ def check_gpu(settings: Settings) -> None:
         )
 
 
-def trainer_class(settings: Settings) -> type[Trainer]:
-    return {"ppo": PolicyGradient, "a2c": PolicyGradient, "sac": SAC}.get(
-        settings.parts.backbone, TD3
-    )
-
-
 @dataclass
 class UpdateResult:
     diagnostics: Diagnostics
@@ -49,6 +41,15 @@ class UpdateResult:
 
 
 class UGTCLearner(TorchLearner):
+    def build(self) -> None:
+        """TorchLearner's own asks Ray for the GPU, which would start an instance."""
+        if ray.is_initialized() or not self.config.num_gpus_per_learner:
+            return super().build()
+        if (index := self.config.local_gpu_idx) >= (count := torch.cuda.device_count()):
+            raise InputError(f"local_gpu_idx={index}, but torch finds {count} GPUs, counted from 0")
+        self._device = torch.device("cuda", index)
+        return Learner.build(self)
+
     def configure_optimizers(self) -> None:
         self.settings: Settings = self.config.settings
         parallel = ALONE
@@ -57,10 +58,10 @@ class UGTCLearner(TorchLearner):
                 torch.distributed.get_rank(), torch.distributed.get_world_size()
             )
         model = self.module[DEFAULT_MODULE_ID].model
-        spec = pick(UpdateSpec, self.settings)
-        if spec.replay:
-            check_replay_fits(self.settings, model, self._device)
-        self.trainer = trainer_class(self.settings)(model, spec, parallel)
+        check_memory(self.settings, model, self._device)
+        named = BACKBONES[self.settings.parts.backbone].trainer
+        kind = pkgutil.resolve_name(f"rllib_ugtc.core.algorithms.{named}")
+        self.trainer: Trainer = kind(model, pick(UpdateSpec, self.settings), parallel)
 
     def update(
         self,
@@ -86,12 +87,7 @@ class UGTCLearner(TorchLearner):
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
         if isinstance(self.trainer, OffPolicy) and state.get("replay"):
-            with warnings.catch_warnings(
-                action="ignore"
-            ):  # the arrays are read-only, and only read
-                self.trainer.replay.load(
-                    {k: torch.from_numpy(v) for k, v in state["replay"].items()}
-                )
+            self.trainer.replay.load(state["replay"])
 
     def compute_loss_for_module(self, **_: Any) -> Any:
         raise NotImplementedError("the gradients are written out in rllib_ugtc.core")
@@ -106,17 +102,3 @@ class UGTCLearner(TorchLearner):
         # What is kept for each env lapses when the number of envs has changed.
         own = to_arrays(self.trainer)
         load_arrays(self.trainer, own | {k: v for k, v in state.items() if v.shape == own[k].shape})
-
-
-def check_replay_fits(settings: Settings, model: QModel, device: torch.device) -> None:
-    row = 4 * row_width(model.features, model.distribution.dimensions)
-    free = (
-        torch.cuda.mem_get_info(device)[0]
-        if device.type == "cuda"
-        else psutil.virtual_memory().available
-    )
-    if (needed := settings.replay_capacity * row) > free:
-        raise InputError(
-            f"replay_capacity={settings.replay_capacity:,} needs {needed / 2**30:,.1f} GiB, and "
-            f"{free / 2**30:,.1f} GiB are free; lower it to {free // row // 2:,} or less"
-        )

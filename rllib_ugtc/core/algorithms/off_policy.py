@@ -40,9 +40,10 @@ class OffPolicy(Trainer):
         self.settings, self.batch_size = spec.replay, spec.minibatch_size
         features, actions = model.features, model.distribution.dimensions
         self.widths = [features + actions, features, 1, 1]
-        self.replay = Replay(
-            self.settings.replay_capacity, spec.total_envs, features, actions, self.device
-        )
+        # The budget is rounded up to whole rollouts, so a little more comes.
+        expected = spec.steps and spec.steps + spec.rollout_steps
+        capacity = self.settings.replay_capacity
+        self.replay = Replay(capacity, spec.total_envs, features, actions, self.device, expected)
 
         self.advisor = None
         if model.critics:
@@ -88,9 +89,7 @@ class OffPolicy(Trainer):
         """The objective's own diagnostics."""
         return {}
 
-    @torch.inference_mode()
-    def update(self, rollout: Rollout, rates: Rates, iteration: int) -> Diagnostics:
-        self._remember()
+    def _update(self, rollout: Rollout, rates: Rates, iteration: int) -> Diagnostics:
         model, settings = self.model, self.settings
         rollout = rollout.to(self.device)
         raw = model.observations.raw
@@ -120,6 +119,7 @@ class OffPolicy(Trainer):
         for start in range(first, stop, ROUND):
             updates = range(start, min(start + ROUND, stop))
             estimate = self._round(updates, rates, figures, *streams) or estimate
+        self._share_buffers()
         self._check_finite(iteration)
         if model.critics and estimate:
             model.critics.track(estimate)

@@ -17,12 +17,14 @@ from rllib_ugtc.core.algorithms.diagnostics import Diagnostics, describe
 from rllib_ugtc.core.algorithms.losses import approximate_kl, clipped_surrogate
 from rllib_ugtc.core.algorithms.optimizers import Optimizer
 from rllib_ugtc.core.algorithms.trainer import Trainer
+from rllib_ugtc.core.algorithms.trust_region import TrustRegion
 from rllib_ugtc.core.data.rollout import Rollout
 from rllib_ugtc.core.models.actor_critic import Model
 from rllib_ugtc.core.networks.encoder import encode
 from rllib_ugtc.core.sgmcmc.chain import Chain
-from rllib_ugtc.core.algorithms.trust_region import TrustRegion
 from rllib_ugtc.core.specs import Rates, UpdateSpec
+
+WIDE_LOG_STD = 7  # a thousand times the bounds
 
 
 class _Step(NamedTuple):
@@ -60,9 +62,7 @@ class PolicyGradient(Trainer):
         self._inputs = self._columns = self.flat.values.new_zeros(0)
         self._take_step: Callable[[Tensor], _Step]
 
-    @torch.inference_mode()
-    def update(self, rollout: Rollout, rates: Rates, iteration: int) -> Diagnostics:
-        self._remember()
+    def _update(self, rollout: Rollout, rates: Rates, iteration: int) -> Diagnostics:
         model, spec, rollout = self.model, self.spec, rollout.to(self.device)
         generator = seeding.generator(spec.seed, seeding.Stream.UPDATE, iteration)
 
@@ -89,6 +89,7 @@ class PolicyGradient(Trainer):
             figures["step_scale"] = inputs.new_full((), float(self.trust_region.step_scale))
         self._load(inputs, rollout, estimate, rates)
         last = self._take_epochs(rates, generator)
+        self._share_buffers()
         self._check_finite(iteration)
         model.critics.track(estimate)
         if self.evidence:
@@ -106,6 +107,14 @@ class PolicyGradient(Trainer):
             approx_kl=approximate_kl(last.log_ratio),
             clip_fraction=(last.log_ratio.expm1().abs() > self._high - 1).float(),
         )
+
+    def _mend(self) -> str:
+        log_std = getattr(self.model.distribution, "log_std", None)
+        if log_std is not None and self._entropy_coeff > 0 and log_std.max() > WIDE_LOG_STD:
+            return (
+                "the entropy bonus has widened the action noise without end, so lower entropy_coeff"
+            )
+        return super()._mend()
 
     def _take_epochs(self, rates: Rates, generator: torch.Generator) -> _Step:
         spec, count, region = self.spec, len(self._inputs), self.trust_region

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from rllib_ugtc.core import seeding
 from rllib_ugtc.core.acceleration.data_parallel import DataParallel
 from rllib_ugtc.core.acceleration.graphs import Graphed
 from rllib_ugtc.core.algorithms.diagnostics import Diagnostics
@@ -61,8 +62,20 @@ class Trainer(nn.Module):
                 "evidence_gamma", torch.tensor(model.spec.gamma, dtype=torch.float64)
             )
 
+    @torch.inference_mode()
     def update(self, rollout: Rollout, rates: Rates, iteration: int) -> Diagnostics:
         """Learn from one rollout. All randomness follows from the seed and `iteration`."""
+        self._remember()
+        if self.model.encoder is None:
+            return self._update(rollout, rates, iteration)
+        # Dropout draws from torch's global generator.
+        counters = iteration, self.parallel.rank
+        with seeding.GlobalStreams(
+            seeding.seeds(self.spec.seed, seeding.Stream.UPDATE, *counters, 0)[0]
+        ):
+            return self._update(rollout, rates, iteration)
+
+    def _update(self, rollout: Rollout, rates: Rates, iteration: int) -> Diagnostics:
         raise NotImplementedError
 
     def _graphed[Result](self, step: Callable[..., Result]) -> Graphed[Result]:
@@ -86,11 +99,22 @@ class Trainer(nn.Module):
         """Go back to the remembered state, and raise, unless the weights are all finite."""
         if not math.isfinite(self.flat.values.sum()):
             torch._foreach_copy_(self._live, self._before)
-            mend = "lower critic_lr or lr" if self.spec.chain else "lower lr, or set grad_clip"
             raise FloatingPointError(
                 f"the loss became NaN or infinite in iteration {iteration + 1}, and the weights "
-                f"were left as they were before it; {mend}"
+                f"were left as they were before it; {self._mend()}"
             )
+
+    def _mend(self) -> str:
+        return "lower critic_lr or lr" if self.spec.chain else "lower lr, or set grad_clip"
+
+    def _share_buffers(self) -> None:
+        """Each learner's encoders have seen their own share of each batch, as in BatchNorm's
+        statistics. From here on all have the mean."""
+        if self.parallel.size > 1:
+            for part in (*self.model.modules(), *self.modules()):
+                for buffer in part.buffers() if isinstance(part, Encoder) else ():
+                    if buffer.is_floating_point():
+                        self.parallel.sum_(buffer.div_(self.parallel.size))
 
     def _keep_evidence(
         self, rollout: Rollout, values: Tensor, next_values: Tensor, iteration: int

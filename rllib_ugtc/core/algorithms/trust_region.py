@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from rllib_ugtc.core.acceleration.data_parallel import DataParallel
 from rllib_ugtc.core.algorithms.losses import approximate_kl
 from rllib_ugtc.core.distributions.gaussian import Gaussian
-from rllib_ugtc.core.networks.protocol import chunks
 from rllib_ugtc.core.models.actor_critic import Model
 from rllib_ugtc.core.networks.flat import Flat
+from rllib_ugtc.core.networks.protocol import chunks
 
 MARGIN = 1.5  # the limit is this times the target, as in Stable-Baselines3
 MEASURED_STEPS = 512
@@ -24,7 +24,7 @@ BACKTRACKS = 30
 SHRINK, GROW, LEAST_SCALE = 0.5, 1.25, 1e-6
 # The slope of standardised advantages in a log width that counts as clear: a floor, and so many
 # standard errors. On locomotion tasks it stays near 0.02.
-CLEAR_SLOPE, STANDARD_ERRORS = 0.1, 3
+CLEAR_SLOPE, STANDARD_ERRORS = 0.1, 2
 GAIN = 2
 
 
@@ -74,7 +74,9 @@ class TrustRegion(nn.Module):
             # Returns under the wider noise would keep the critics' unit far too coarse.
             self.model.returns.count.mul_((FORGETTING * self._change.min()).exp())
 
-    def _narrowing(self, inputs: Tensor, actions: Tensor, advantages: Tensor, bonus: float) -> Tensor | None:
+    def _narrowing(
+        self, inputs: Tensor, actions: Tensor, advantages: Tensor, bonus: float
+    ) -> Tensor | None:
         """The change in each log width where the noise is clearly what costs reward: a natural
         gradient step (as in xNES), up to the target. Adam would take thousands of steps to
         cross from bounds of ±1,000 to useful actions near 1."""
@@ -82,10 +84,13 @@ class TrustRegion(nn.Module):
         if not isinstance(distribution, Gaussian) or len(advantages) < 2:
             return None
         pieces = zip(chunks(inputs), chunks(actions), strict=True)
-        squares = torch.cat([distribution.squared_noise(*self.model.policy(x), a) for x, a in pieces], 1)
+        squares = torch.cat(
+            [distribution.squared_noise(*self.model.policy(x), a) for x, a in pieces], 1
+        )
         terms = (squares - 1) * (advantages - advantages.mean()) / (advantages.std() + 1e-30)
-        doubt = STANDARD_ERRORS * terms.std(1) / math.sqrt(len(advantages))
-        change = GAIN * (terms.mean(1) + bonus + doubt + CLEAR_SLOPE).clamp_max_(0)
+        # Each width by itself, and all together, as among many each has little effect.
+        own, common = _clear_slope(terms + bonus), _clear_slope((terms + bonus).sum(0))
+        change = GAIN * own.minimum(common)
         # A change d of a log width is a divergence of about d^2.
         return change / (change.norm() / math.sqrt(self.target)).clamp_min(1)
 
@@ -97,3 +102,9 @@ class TrustRegion(nn.Module):
         """The same number on every learner, so that they all decide alike."""
         self.parallel.sum_(mean := values.mean() / self.parallel.size)
         return float(mean)
+
+
+def _clear_slope(terms: Tensor) -> Tensor:
+    """The part of a negative mean, over the last axis, that is beyond doubt."""
+    error = terms.std(-1) / math.sqrt(terms.shape[-1])
+    return (terms.mean(-1) + STANDARD_ERRORS * error + CLEAR_SLOPE).clamp_max_(0)

@@ -1,6 +1,7 @@
 """A ring of transitions that serves single ones and contiguous windows."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from rllib_ugtc.core.advantages.estimators import Transitions
 from rllib_ugtc.core.data.rollout import Rollout
 
 FAR = 1000  # times a feature's median deviation
+PIECE = 1 << 22  # numbers
 
 
 class Sample(NamedTuple):
@@ -40,11 +42,19 @@ class Replay:
     """
 
     def __init__(
-        self, capacity: int, envs: int, features: int, actions: int, device: torch.device
+        self,
+        capacity: int,
+        envs: int,
+        features: int,
+        actions: int,
+        device: torch.device,
+        expected: int | None = None,
     ) -> None:
+        """Room is made for the `expected` number of transitions, and for more if they come."""
         self.widths = [features, actions, features, 1, 1, 1]
-        length = -(-capacity // envs)
-        self.rows = torch.empty(length, envs, row_width(features, actions), device=device)
+        self.length = -(-capacity // envs)  # of the ring
+        room = min(self.length, -(-(expected or capacity) // envs))
+        self.rows = torch.empty(room, envs, row_width(features, actions), device=device)
         self.written = 0  # steps of each env, ever
         self.origin: Tensor | None = None
 
@@ -53,6 +63,7 @@ class Replay:
         return min(self.written, len(self.rows))
 
     def add(self, rollout: Rollout) -> None:
+        self._make_room(self.written + len(rollout.actions))
         steps, length = rollout.steps, len(self.rows)
         observations, finals = rollout.observations, rollout.final_observations
         if not self.written:
@@ -101,14 +112,36 @@ class Replay:
         origin = {} if self.origin is None else {"origin": self.origin}
         return {"rows": self.rows[: self.held], "written": torch.tensor(self.written)} | origin
 
-    def load(self, state: dict[str, Tensor]) -> None:
-        """Into a ring of another capacity, the newest rows go, in order."""
-        rows, self.written = state["rows"], int(state["written"])
-        self.origin = state["origin"].to(self.rows.device, copy=True) if "origin" in state else None
-        if len(rows) != self.held:
-            rows = rows.roll(-self.written % len(rows), 0)[-len(self.rows) :]
-            self.written = len(rows)
-        self.rows[: len(rows)] = rows
+    def load(self, state: Mapping[str, Any]) -> None:
+        """From arrays. Into a ring of another capacity, the newest rows go, in order.
+
+        Rows are read in pieces, so that they may come straight from a file.
+        """
+        rows, written = state["rows"], int(state["written"])
+        saved, self.written = len(rows), 0
+        self._make_room(saved)
+        count, first = min(saved, self.length), 0
+        if saved != min(written, self.length):
+            first, written = (written - count) % saved, count
+        size, place = max(PIECE // self.rows[0].numel(), 1), 0
+        while place < count:
+            start = (first + place) % saved
+            piece = torch.asarray(rows[start : start + min(size, count - place)], copy=True)
+            self.rows[place : place + len(piece)] = piece
+            place += len(piece)
+        self.written, origin = written, state.get("origin")
+        self.origin = (
+            None if origin is None else torch.asarray(origin, copy=True).to(self.rows.device)
+        )
+
+    def _make_room(self, needed: int) -> None:
+        if len(self.rows) < min(needed, self.length):
+            room = min(max(needed, 2 * len(self.rows)), self.length)
+            held, self.rows = (
+                self.rows[: self.held],
+                self.rows.new_empty(room, *self.rows.shape[1:]),
+            )
+            self.rows[: len(held)] = held
 
     def _sample(self, rows: Tensor) -> Sample:
         observations, actions, reached, *flags = rows.split_with_sizes(self.widths, -1)
