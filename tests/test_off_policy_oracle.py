@@ -8,6 +8,7 @@ from stable_baselines3 import DDPG, SAC, TD3
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from test_off_policy import learning, trainer_of
+from test_updates import encoder_pairs, extractor
 from torch.distributions import Normal
 from toy_envs import AnySpaces, Follow, unit_box
 
@@ -56,10 +57,14 @@ def stacked(network, members):
 def pairs(trainer, peer):
     """Each of our parameters, targets included, viewed as its twin in Stable-Baselines3."""
     model = trainer.model
+    yield from encoder_pairs(model.encoder, peer.actor.features_extractor)
+    yield from encoder_pairs(model.q_encoder, peer.critic.features_extractor)
+    yield from encoder_pairs(trainer.target_q_encoder, peer.critic_target.features_extractor)
     for ours, theirs in ((model.q, peer.critic), (trainer.target_q, peer.critic_target)):
         yield from stacked(ours, [network[::2] for network in theirs.q_networks])
     if not isinstance(peer, SAC):
         yield from stacked(model.actor, [peer.actor.mu[::2]])
+        yield from encoder_pairs(trainer.target_encoder, peer.actor_target.features_extractor)
         yield from stacked(trainer.target_actor, [peer.actor_target.mu[::2]])
         return
     linears = [*peer.actor.latent_pi[::2], peer.actor.mu, peer.actor.log_std]
@@ -92,7 +97,7 @@ def race(monkeypatch, method, updates, **changes):
         gamma=0.9,
         tau=0.1,
         buffer_size=1,
-        policy_kwargs={"net_arch": [WIDTH, WIDTH]},
+        policy_kwargs={"net_arch": [WIDTH, WIDTH]} | extractor(settings),
         device="cpu",
         **options,
     )

@@ -39,6 +39,7 @@ SHARED = {
 def pairs(model, policy):
     """Each of our parameters, viewed in the shape of its twin in Stable-Baselines3."""
     hidden = policy.mlp_extractor
+    yield from encoder_pairs(model.encoder, policy.features_extractor)
     for ours, theirs in (
         (model.actor, [*hidden.policy_net[::2], policy.action_net]),
         (model.critics.network, [*hidden.value_net[::2], policy.value_net]),
@@ -50,7 +51,22 @@ def pairs(model, policy):
         yield log_std.T.squeeze(0), policy.log_std
 
 
-def twin(kind, actions, model, **options):
+def extractor(settings):
+    """Stable-Baselines3's arguments for our encoder."""
+    if settings.get("encoder", "mlp") == "mlp":
+        return {}
+    return {
+        "features_extractor_class": settings["encoder"],
+        "features_extractor_kwargs": settings.get("encoder_config", {}),
+    }
+
+
+def encoder_pairs(encoder, theirs):
+    own = encoder.module.state_dict().values() if encoder else ()
+    return zip(own, theirs.state_dict().values(), strict=True)
+
+
+def twin(kind, actions, model, settings, **options):
     peer = kind(
         "MlpPolicy",
         AnySpaces(unit_box(3), ACTIONS[actions]),
@@ -59,7 +75,7 @@ def twin(kind, actions, model, **options):
         vf_coef=0.4,
         max_grad_norm=0.5,
         use_sde=actions == "gSDE",
-        policy_kwargs={"net_arch": [WIDTH, WIDTH]},
+        policy_kwargs={"net_arch": [WIDTH, WIDTH]} | extractor(settings),
         device="cpu",
         **options,
     )
@@ -73,6 +89,7 @@ def twin(kind, actions, model, **options):
 def refill(peer, rollout):
     """Give the peer our steps. Log-probabilities, values and advantages are its own."""
     policy, steps = peer.policy, rollout.steps
+    policy.set_training_mode(False)
     spaces_ = peer.observation_space, peer.action_space
     buffer = peer.rollout_buffer = peer.rollout_buffer_class(
         LENGTH, *spaces_, "cpu", gae_lambda=0.8, gamma=0.9, n_envs=ENVS
@@ -95,7 +112,7 @@ def race(monkeypatch, method, actions, settings, options, prepare=lambda buffer,
     settings = SHARED | settings | {"env_config": env_config, "use_sde": actions == "gSDE"}
     with trained(0, method, AnySpaces, **settings) as ours:
         model, samples = ours.get_module().model, []
-        peer = twin({"ppo": PPO, "a2c": A2C}[method], actions, model, **options)
+        peer = twin({"ppo": PPO, "a2c": A2C}[method], actions, model, settings, **options)
         collect = ours.env_runner.collect
 
         def recorded(*arguments):

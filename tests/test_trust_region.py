@@ -1,0 +1,92 @@
+"""PPO's step: it neither collapses nor depends on how wide the action bounds are declared."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box
+from gymnasium.vector import AutoresetMode, VectorEnv
+from helpers import running, same, trained, weights_after
+
+from rllib_ugtc import UGTCConfig
+from rllib_ugtc.core.algorithms.losses import approximate_kl
+
+
+class Aim(VectorEnv):
+    """Ten shots at targets within ±`reach`. The best return is 0, and doing nothing gives -5."""
+
+    metadata = {"autoreset_mode": AutoresetMode.DISABLED}  # noqa: RUF012
+
+    def __init__(self, num_envs, max_episode_steps=None, bound=1.0, reach=1.0):
+        self.num_envs, self.reach = num_envs, reach
+        self.single_observation_space = Box(-1, 1, (1,))
+        self.single_action_space = Box(-bound, bound, (1,))
+
+    def observe(self):
+        self.targets = self.np_random.uniform(-1, 1, (self.num_envs, 1))
+        return self.targets
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed and seed[0])
+        self.shots = np.zeros(self.num_envs, int)
+        return self.observe(), {}
+
+    def step(self, actions):
+        rewards = -np.abs(actions / self.reach - self.targets)[:, 0]
+        self.shots += 1
+        return self.observe(), rewards, self.shots == 10, self.shots < 0, {}
+
+
+class AimAlone(gym.Env):
+    """Only for its signature and spaces: the batch is what runs."""
+
+    def __init__(self, bound=1.0, reach=1.0):
+        self.observation_space, self.action_space = Box(-1, 1, (1,)), Box(-bound, bound, (1,))
+
+
+gym.register("Aim-v0", AimAlone, vector_entry_point=Aim)
+
+
+def returns(steps, **settings):
+    config = UGTCConfig("ppo").environment("Aim-v0").training(**{"lr": 1e-3} | settings)
+    with running(config.build_algo()) as algorithm:
+        results = (algorithm.train() for _ in range(steps // algorithm.settings.rollout_steps))
+        return [result["env_runners"]["episode_return_mean"] for result in results]
+
+
+@pytest.mark.parametrize("guarded", [True, False])
+def test_a_converged_policy_stays_near_its_best(guarded):
+    narrow = {"log_std_init": -5, "lr": 3e-3, "rollout_fragment_length": 32}
+    curve = returns(100_000, **narrow, **({} if guarded else {"target_kl": None}))
+    assert (min(curve[-40:]) > max(2 * max(curve), -0.3)) == guarded
+
+
+def test_wide_bounds_are_learned_whether_or_not_they_fit():
+    assert returns(200_000, env_config={"bound": 1000})[-1] > -0.5
+    assert returns(200_000, env_config={"bound": 1000}, target_kl=None)[-1] < -5
+    fitting = [returns(30_000, env_config={"bound": size, "reach": size}) for size in (1, 1024)]
+    assert fitting[0] == fitting[1] and fitting[0][-1] > -2
+
+
+@pytest.mark.parametrize("target", [0.001, 0.02, None])
+def test_no_update_moves_the_policy_beyond_the_limit(target, monkeypatch):
+    settings = {"lr": 0.1, "num_epochs": 8, "target_kl": target, "normalize_observations": False}
+    with trained(0, "ppo", "CartPole-v1", **settings) as algorithm:
+        model, collect, samples = algorithm.get_module().model, algorithm.env_runner.collect, []
+        monkeypatch.setattr(algorithm.env_runner, "collect", lambda *a: samples.append(collect(*a)) or samples[-1])
+        moves = []
+        for _ in range(5):
+            algorithm.train()
+            rollout = samples[-1].rollout
+            moves.append(float(approximate_kl(model.log_probs(rollout) - rollout.log_probs).mean()))
+    assert 0 < max(moves) <= 1.5 * target + 1e-6 if target else max(moves) > 0.1
+
+
+def test_an_update_within_the_limit_is_left_as_it_is():
+    assert same(*(weights_after(4, "ppo", target_kl=target) for target in (0.05, None)))
+
+
+def test_runaway_noise_is_blamed_on_the_entropy_bonus():
+    settings = {"entropy_coeff": 100, "lr": 1.0, "target_kl": None, "clip_param": None}
+    with pytest.raises(FloatingPointError, match="lower entropy_coeff"), torch.no_grad():
+        weights_after(200, "ppo", "Pendulum-v1", **settings)
