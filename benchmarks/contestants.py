@@ -73,6 +73,10 @@ def our_settings(method: str, workload: Workload, seed: int) -> dict[str, Any]:
     }
     if parts.backbone == "a2c":
         settings |= {"clip_param": None}
+    if parts.backbone == "ppo":  # the guard takes its time, and never saves a gradient step
+        settings |= {"target_kl": 1e9}
+    if workload.encoder:
+        settings |= {"encoder": "benchmarks.extractor:Extractor"}
     if "off_policy" in parts.traits:
         settings |= {
             "updates_per_step": workload.epochs,
@@ -100,6 +104,8 @@ def stable_baselines(
     from stable_baselines3.common.logger import Logger
     from stable_baselines3.common.vec_env import DummyVecEnv
 
+    from benchmarks.extractor import Extractor
+
     if library == "sbx":
         import sbx as algorithms
         from flax.linen import relu, tanh
@@ -117,7 +123,8 @@ def stable_baselines(
         policy_kwargs={
             "net_arch": list(workload.hiddens),
             "activation_fn": {"tanh": tanh, "relu": relu}[workload.activation],
-        },
+        }
+        | ({"features_extractor_class": Extractor} if workload.encoder else {}),
         device="cpu",
         seed=seed,
         **_sb3_settings(backbone, workload, envs.action_space),

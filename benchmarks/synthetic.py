@@ -25,24 +25,17 @@ from rllib_ugtc.core.specs import (
 
 RATES = Rates(lr=3e-4, clip_param=0.2, entropy_coeff=0.01, critic_lr=1e-3)
 
-# The shapes of Walker2D.
-# fmt: off
 _SETTINGS = {
-    "continuous_inputs": (True,) * 22, "action_size": 6, "action_choices": (), "seed": 0,
-    "fcnet_hiddens": (64, 64), "fcnet_activation": "tanh", "log_std_init": -1.0, "use_sde": False,
-    "sde_sample_freq": 4, "normalize_observations": True, "normalize_returns": True, "gamma": 0.99,
-    "lambda_": 0.95, "num_epochs": 10, "minibatch_size": 256, "optimizer": "adam", "grad_clip": 0.5,
-    "vf_loss_coeff": 0.5, "normalize_advantages": True, "total_envs": 16, "length": 256,
-    "sampler": "sghmc", "preconditioned": True, "friction": 0.1, "inner_steps": 5, "prior_std": 1.0,
-    "pseudo_population": 10_000, "noise_scale": None, "noise_gain": 1.0,
-    "importance_weight": "none", "bfloat16": False, "split_ensemble": False,
-    "num_q_networks": 2, "num_steps_sampled_before_learning_starts": 0, "initial_alpha": 1.0,
-    "exploration_noise": 0.1, "advantage_width": 0.3, "optimism": 0.0, "optimism_kl": 0.5,
-    "replay_capacity": 10_000, "updates_per_step": 1.0, "tau": 0.005, "target_noise": 0.2,
-    "target_noise_clip": 0.5, "target_entropy": None, "advantage_weight": 0.003,
-    "advantage_window": 16, "q_subset": None, "backup_sharpness": 0.0,
+    "continuous_inputs": (True,) * 22,  # the shapes of Walker2D
+    "action_size": 6,
+    "action_choices": (),
+    "total_envs": 16,
+    "length": 256,
+    "log_std_init": -1.0,
+    "bfloat16": False,
+    "num_steps_sampled_before_learning_starts": 0,
+    "replay_capacity": 10_000,
 }
-# fmt: on
 
 
 class Exercise:

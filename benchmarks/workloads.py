@@ -35,6 +35,7 @@ class Workload:
     random_steps: int = 0  # off-policy, before the first update
     hiddens: tuple[int, ...] = (64, 64)
     activation: str = "tanh"
+    encoder: bool = False  # whether both sides put benchmarks/extractor.py first
     lr: float = 3e-4
     gamma: float = 0.99
     lambda_: float = 0.95
@@ -93,6 +94,16 @@ WORKLOADS = {
         epochs=1,
         seconds=1.0,
         targets={("a2c", "sb3-a2c"): Target(2.5, 3.5)},
+    ),
+    "encoder": Workload(
+        "CartPole-v1",
+        envs=16,
+        length=128,
+        minibatch=256,
+        epochs=4,
+        seconds=1.0,
+        encoder=True,
+        targets={("ppo", "sb3-ppo"): Target(2, 3.5), ("ugtc-ppo", "sb3-ppo"): Target(2, 3.5)},
     ),
     "walker": Workload(
         "Walker2DBulletEnv-v0",

@@ -25,7 +25,11 @@ from rllib_ugtc.core.networks.flat import flatten
 from rllib_ugtc.core.networks.mlp import StackedMLP
 from rllib_ugtc.settings.method import METHODS
 
-REPLAY = {"num_steps_sampled_before_learning_starts": 16, "updates_per_step": 0.125, "minibatch_size": 16}
+REPLAY = {
+    "num_steps_sampled_before_learning_starts": 16,
+    "updates_per_step": 0.125,
+    "minibatch_size": 16,
+}
 
 
 def settings_for(method, encoder=Everything, **more):
@@ -48,7 +52,10 @@ def test_our_mlp_through_the_adapter_gives_the_written_out_gradients():
     adapted = Encoder(BatchFirst(), lambda batch: batch, 5, 3)
     flats = [flatten(network.parameters()) for network in (ours, adapted)]
     for _ in range(2):  # a second pass overwrites the gradient, and does not add to it
-        inputs, at_outputs = torch.randn(5, 9, generator=generator), torch.randn(1, 3, 9, generator=generator)
+        inputs, at_outputs = (
+            torch.randn(5, 9, generator=generator),
+            torch.randn(1, 3, 9, generator=generator),
+        )
         with torch.inference_mode():
             passes = [network(inputs, train=True) for network in (ours, adapted)]
             for each in passes:
@@ -58,7 +65,9 @@ def test_our_mlp_through_the_adapter_gives_the_written_out_gradients():
         assert flats[0].gradient.abs().min() > 0
 
 
-@pytest.mark.parametrize(("actions", "batch_norm"), [("Discrete", False), ("Box", True), ("gSDE", False)])
+@pytest.mark.parametrize(
+    ("actions", "batch_norm"), [("Discrete", False), ("Box", True), ("gSDE", False)]
+)
 def test_ppo_equals_stable_baselines3s_with_the_same_extractor(monkeypatch, actions, batch_norm):
     settings = {"num_epochs": 5, "minibatch_size": None}
     settings |= {"encoder": Extractor, "encoder_config": {"batch_norm": batch_norm}}
@@ -140,7 +149,11 @@ def test_it_gets_what_a_stable_baselines3_extractor_gets(kind):
         agent = algorithm.agent()
     agent.act(observation := space.sample())
     witness = agent.model.encoder.module
-    named = observation if isinstance(observation, dict) else {str(i): x for i, x in enumerate(observation)}
+    named = (
+        observation
+        if isinstance(observation, dict)
+        else {str(i): x for i, x in enumerate(observation)}
+    )
     assert witness.seen.keys() == named.keys() == witness.space.keys()
     for key, part in named.items():
         batch = torch.as_tensor(part)[None]
@@ -151,7 +164,9 @@ def test_it_gets_what_a_stable_baselines3_extractor_gets(kind):
 def test_stable_baselines3s_own_extractor_for_dictionaries_fits():
     space = spaces.Dict({name: part for name, part in SPACES.items() if name != "picture"})
     env_config = {"observations": space, "actions": spaces.Discrete(2)}
-    with trained(2, "ppo", AnySpaces, encoder=CombinedExtractor, env_config=env_config) as algorithm:
+    with trained(
+        2, "ppo", AnySpaces, encoder=CombinedExtractor, env_config=env_config
+    ) as algorithm:
         assert algorithm.get_module().model.actor.sizes[0] == 6 + 3 + 5 + 4
 
 
@@ -189,7 +204,11 @@ def test_a_saved_agent_acts_gives_intervals_and_exports(method, tmp_path):
 def test_the_commands_take_a_named_encoder(tmp_path):
     run, given = tmp_path / "run", sets(encoder="toy_encoders:Everything", evaluation_duration=1)
     assert ugtc("train", "ppo", "CartPole-v1", "--steps", 64, "--out", run, *given).status == 0
-    for command in (["evaluate", run], ["resume", run, "--steps", 96], ["export", run, tmp_path / "a.onnx"]):
+    for command in (
+        ["evaluate", run],
+        ["resume", run, "--steps", 96],
+        ["export", run, tmp_path / "a.onnx"],
+    ):
         outcome = ugtc(*command)
         assert outcome.status == 0, outcome.err
 
@@ -223,7 +242,9 @@ def test_a_wrong_encoder_is_named(encoder, config, cause, tmp_path):
 
 def test_remote_runners_and_learners_take_it_and_resume_exactly(tmp_path):
     remote = {"num_env_runners": 1, "num_learners": 2, "num_cpus_per_learner": 0.5}
-    with running(small_config("lt-ppo", "Pendulum-v1", encoder=Everything, **remote).build_algo()) as algorithm:
+    with running(
+        small_config("lt-ppo", "Pendulum-v1", encoder=Everything, **remote).build_algo()
+    ) as algorithm:
         algorithm.train()
         algorithm.save_to_path(tmp_path)
         saved = weights(algorithm)

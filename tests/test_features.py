@@ -64,7 +64,11 @@ class Clock(gym.Env):
 
 @pytest.mark.parametrize("method", ["lt-ppo", "td3"])
 def test_an_offset_feature_is_learned_from_and_exported(method, tmp_path):
-    replay = {"num_steps_sampled_before_learning_starts": 64, "minibatch_size": 32, "updates_per_step": 0.5}
+    replay = {
+        "num_steps_sampled_before_learning_starts": 64,
+        "minibatch_size": 32,
+        "updates_per_step": 0.5,
+    }
     with trained(30, method, Clock, lr=0.01, **(replay if method == "td3" else {})) as algorithm:
         agent = algorithm.agent()
     times = 1.7e9 + np.array([[-15.0], [15.0]])
@@ -76,7 +80,9 @@ def test_an_offset_feature_is_learned_from_and_exported(method, tmp_path):
 
 def test_a_dotted_key_beside_a_nested_one_exports(tmp_path):
     space = spaces.Dict({"a.b": unit_box(1), "a": spaces.Dict(b=unit_box(2))})
-    with trained(1, "ppo", AnySpaces, env_config={"observations": space, "actions": unit_box(1)}) as algorithm:
+    with trained(
+        1, "ppo", AnySpaces, env_config={"observations": space, "actions": unit_box(1)}
+    ) as algorithm:
         agent = algorithm.agent()
     assert export(agent, tmp_path / "a.onnx")[0] == ["observation.a.b", "observation.'a.b'"]
     nested, dotted = np.float32([[0.1, 0.2]]), np.float32([[0.7]])

@@ -13,9 +13,12 @@ from toy_envs import unit_box
 
 from rllib_ugtc import UGTC, InputError
 from rllib_ugtc.rllib import memory
-from rllib_ugtc.rllib.learner import UGTCLearner
 
-REPLAY = {"num_steps_sampled_before_learning_starts": 16, "updates_per_step": 0.125, "minibatch_size": 16}
+REPLAY = {
+    "num_steps_sampled_before_learning_starts": 16,
+    "updates_per_step": 0.125,
+    "minibatch_size": 16,
+}
 
 
 @pytest.mark.parametrize(

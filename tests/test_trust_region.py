@@ -73,7 +73,9 @@ def test_no_update_moves_the_policy_beyond_the_limit(target, monkeypatch):
     settings = {"lr": 0.1, "num_epochs": 8, "target_kl": target, "normalize_observations": False}
     with trained(0, "ppo", "CartPole-v1", **settings) as algorithm:
         model, collect, samples = algorithm.get_module().model, algorithm.env_runner.collect, []
-        monkeypatch.setattr(algorithm.env_runner, "collect", lambda *a: samples.append(collect(*a)) or samples[-1])
+        monkeypatch.setattr(
+            algorithm.env_runner, "collect", lambda *a: samples.append(collect(*a)) or samples[-1]
+        )
         moves = []
         for _ in range(5):
             algorithm.train()

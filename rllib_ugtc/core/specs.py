@@ -1,4 +1,5 @@
-"""Plain descriptions of what `core` builds. Their fields carry the names of the settings."""
+"""Plain descriptions of what `core` builds. Their fields are settings, with the defaults that the
+schema shows."""
 
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass, fields
@@ -48,90 +49,90 @@ class GateSpec:
             raise ValueError(f"gate={self.gate!r} must be one of {get_args(GateMode)}")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class QSpec:
     """What an off-policy model has besides."""
 
     stochastic: bool  # SAC's actor, or else TD3's
-    num_q_networks: int
-    num_steps_sampled_before_learning_starts: int
-    initial_alpha: float
-    exploration_noise: float
-    advantage_width: float
-    optimism: float
-    optimism_kl: float
+    num_q_networks: int = 2
+    num_steps_sampled_before_learning_starts: int = 1000
+    initial_alpha: float = 1.0
+    exploration_noise: float = 0.1
+    advantage_width: float = 0.3
+    optimism: float = 0.0
+    optimism_kl: float = 0.5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     continuous_inputs: tuple[bool, ...]  # per input; one-hot and binary ones are not normalised
     action_size: int
     action_choices: tuple[int, ...]  # options in each action dimension; empty if continuous
-    fcnet_hiddens: tuple[int, ...]
-    fcnet_activation: Activation
-    log_std_init: float
-    use_sde: bool
-    sde_sample_freq: int
-    normalize_observations: bool
-    normalize_returns: bool
-    gamma: float
-    lambda_: float
+    fcnet_hiddens: tuple[int, ...] = (64, 64)
+    fcnet_activation: Activation = "tanh"
+    log_std_init: float = 0.0
+    use_sde: bool = False
+    sde_sample_freq: int = 4
+    normalize_observations: bool = True
+    normalize_returns: bool = True
+    gamma: float = 0.99
+    lambda_: float = 0.95
     ugtc: GateSpec | None
-    seed: int
+    seed: int = 0
     q: QSpec | None = None
     observation_outliers: Outliers = "compress"
     # Gives an `Encoder`; each number stands for other initial weights.
     build_encoder: Callable[[int], Any] | None = None
 
 
-@dataclass(frozen=True)
-class ChainSpec:
-    sampler: SamplerName
-    preconditioned: bool
-    friction: float
-    inner_steps: int
-    minibatch_size: int | None
-    pseudo_population: int
-    prior_std: float
-    noise_scale: float | None
-    noise_gain: float
-    importance_weight: WeightEstimator
-    bfloat16: bool = False
-
-
-@dataclass(frozen=True)
-class ReplaySpec:
-    replay_capacity: int
-    updates_per_step: float
-    tau: float
-    policy_delay: int
-    target_noise: float
-    target_noise_clip: float
-    target_entropy: float | None
-    advantage_weight: float
-    advantage_window: int
-    q_subset: int | None
-    backup_sharpness: float
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class UpdateSpec:
-    num_epochs: int
-    minibatch_size: int | None
-    optimizer: OptimizerName
-    grad_clip: float | None
-    vf_loss_coeff: float
-    normalize_advantages: bool
-    seed: int
+    num_epochs: int = 10
+    minibatch_size: int | None = 256
+    optimizer: OptimizerName = "adam"
+    grad_clip: float | None = 0.5
+    vf_loss_coeff: float = 0.5
+    normalize_advantages: bool = True
+    seed: int = ModelSpec.seed
     chain: ChainSpec | None = None  # without one, the optimiser moves the critics too
     kept_samples: int = 0  # for value intervals
     total_envs: int = 1
     replay: ReplaySpec | None = None
-    bfloat16: bool = False
+    bfloat16: bool = True
     split_ensemble: bool = False
     target_kl: float | None = None
     steps: int | None = None  # the run's budget
     rollout_steps: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChainSpec:
+    sampler: SamplerName = "sghmc"
+    preconditioned: bool = True
+    friction: float = 0.1
+    inner_steps: int = 5
+    minibatch_size: int | None = UpdateSpec.minibatch_size
+    pseudo_population: int = 10_000
+    prior_std: float = 1.0
+    noise_scale: float | None = None
+    noise_gain: float = 1.0
+    importance_weight: WeightEstimator = "none"
+    bfloat16: bool = UpdateSpec.bfloat16
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplaySpec:
+    replay_capacity: int = 1_000_000
+    updates_per_step: float = 1.0
+    tau: float = 0.005
+    policy_delay: int = 1
+    target_noise: float = 0.2
+    target_noise_clip: float = 0.5
+    target_entropy: float | None = None
+    advantage_weight: float = 0.003
+    advantage_window: int = 16
+    q_subset: int | None = None
+    backup_sharpness: float = 0.0
 
 
 @dataclass(frozen=True)

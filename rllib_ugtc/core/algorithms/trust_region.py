@@ -23,7 +23,7 @@ FORGETTING = 6  # a variance falls as the width to the power 2, and its history 
 BACKTRACKS = 30
 SHRINK, GROW, LEAST_SCALE = 0.5, 1.25, 1e-6
 # The slope of standardised advantages in a log width that counts as clear: a floor, and so many
-# standard errors. On locomotion tasks it stays near 0.02.
+# standard errors.
 CLEAR_SLOPE, STANDARD_ERRORS = 0.1, 2
 GAIN = 2
 
@@ -48,8 +48,12 @@ class TrustRegion(nn.Module):
         self._change = self._narrowing(inputs[:, rows], actions[:, rows], advantages[rows], bonus)
         rows = order[:MEASURED_STEPS]
         self._inputs, self._actions = inputs[:, rows], actions[:, rows]
-        # Not the rollout's own: these are after the normaliser's move, which no step size undoes.
-        self._log_probs = self.model.log_probs_of(self._inputs, self._actions)
+        # Only the weights' move counts: no step size undoes that of the normalisers or of BatchNorm.
+        encoder = self.model.encoder
+        self._statistics = (
+            {k: v.clone() for k, v in encoder.module.named_buffers()} if encoder else {}
+        )
+        self._log_probs = self._measured_log_probs()
         self._start, self._stopped = self.actor.values.clone(), False
 
     def exceeded(self, log_ratio: Tensor) -> bool:
@@ -95,8 +99,14 @@ class TrustRegion(nn.Module):
         return change / (change.norm() / math.sqrt(self.target)).clamp_min(1)
 
     def kl(self) -> float:
-        log_ratio = self.model.log_probs_of(self._inputs, self._actions) - self._log_probs
-        return self._mean(approximate_kl(log_ratio))
+        return self._mean(approximate_kl(self._measured_log_probs() - self._log_probs))
+
+    def _measured_log_probs(self) -> Tensor:
+        model, features = self.model, self._inputs
+        if model.encoder:
+            features = model.encoder.predict_with(self._statistics, features)
+        outputs, latent, _ = model.actor.forward(features)
+        return model.distribution.log_prob(outputs[0], latent[0], self._actions)[0]
 
     def _mean(self, values: Tensor) -> float:
         """The same number on every learner, so that they all decide alike."""

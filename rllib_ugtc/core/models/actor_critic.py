@@ -25,9 +25,6 @@ class Model(Policy, StateValues):
 
     def log_probs(self, rollout: Rollout) -> Tensor:
         inputs = self.inputs(rollout.observations[:-1].flatten(0, 1))
-        logs = self.log_probs_of(inputs, rollout.actions.flatten(0, 1).T)
-        return logs.view_as(rollout.steps.rewards)
-
-    def log_probs_of(self, inputs: Tensor, actions: Tensor) -> Tensor:
-        pieces = zip(chunks(inputs), chunks(actions), strict=True)
-        return torch.cat([self.distribution.log_prob(*self.policy(x), a)[0] for x, a in pieces])
+        pieces = zip(chunks(inputs), chunks(rollout.actions.flatten(0, 1).T), strict=True)
+        logs = [self.distribution.log_prob(*self.policy(x), actions)[0] for x, actions in pieces]
+        return torch.cat(logs).view_as(rollout.steps.rewards)

@@ -52,7 +52,7 @@ class Encoder(Network):
         return own | dict(self.module.named_buffers())
 
     def predict_with(self, tensors: dict[str, Tensor], inputs: Tensor) -> Tensor:
-        """Features [size, batch], with other values for what is `changing`."""
+        """Features [size, batch], with other values for some of what is `changing`."""
         self._set_mode(False)
         features = self._call(
             lambda x: torch.func.functional_call(self.module, tensors, (x,)), inputs
