@@ -55,5 +55,7 @@ def test_a_video_that_could_not_be_written_is_an_error_and_replaces_nothing(tmp_
     failing.chmod(0o755)
     monkeypatch.setattr(imageio_ffmpeg, "get_ffmpeg_exe", lambda: failing)
     outcome = ugtc("evaluate", run, "--video", video)
-    assert outcome.status == 1 and f"cannot write {video}: ffmpeg ended with status 3" in outcome.err
+    assert (
+        outcome.status == 1 and f"cannot write {video}: ffmpeg ended with status 3" in outcome.err
+    )
     assert video.read_text() == "an earlier video"

@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from subprocess import PIPE, Popen
 from typing import Any
@@ -16,6 +16,7 @@ from rllib_ugtc.envs.batches import EnvList
 from rllib_ugtc.envs.isolation import Isolation
 from rllib_ugtc.envs.quiet import quiet
 from rllib_ugtc.envs.source import EnvSource
+from rllib_ugtc.envs.stepper import close_batch
 from rllib_ugtc.errors import InputError, needs_extra
 from rllib_ugtc.runs.files import replacing
 from rllib_ugtc.sampling.evaluation import Evaluator
@@ -108,12 +109,15 @@ def record_video(
     os.environ.update({name: os.environ.get(name, value) for name, value in _HEADLESS.items()})
     with Isolation(0):
         env = _rendering_env(source)
-    with replacing(path) as draft:
-        camera = _Camera(env, draft, FORMATS[ending])
-        with closing(Evaluator(source, settings, 1, EnvList([camera]))) as evaluator:
-            evaluator.act_as(agent.observation_codec, agent.action_codec)
-            if not evaluator.fixed_limit:  # finding where to cut may take several episodes
-                camera.recording = False
-                found = evaluator.score(agent.model, fresh=True, longest=longest)
-                camera.recording, evaluator.fixed_limit = True, int(found.lengths[0])
-            return float(evaluator.score(agent.model, fresh=True).returns[0])
+    with ExitStack() as exits:
+        exits.callback(close_batch, batch := EnvList([env]))  # if the file cannot be begun
+        draft = exits.enter_context(replacing(path))
+        batch.envs[0] = camera = _Camera(env, draft, FORMATS[ending])
+        exits.callback(close_batch, batch)  # which ends the video, before it takes its name
+        evaluator = Evaluator(source, settings, 1, batch)
+        evaluator.act_as(agent.observation_codec, agent.action_codec)
+        if not evaluator.fixed_limit:  # finding where to cut may take several episodes
+            camera.recording = False
+            found = evaluator.score(agent.model, fresh=True, longest=longest)
+            camera.recording, evaluator.fixed_limit = True, int(found.lengths[0])
+        return float(evaluator.score(agent.model, fresh=True).returns[0])

@@ -1,7 +1,9 @@
 """Finds out by experiment whether copies of an env can live side by side.
 
 A copy plays a few steps alone. Then another plays the same seed and actions, while a third is reset
-and stepped in between. If the third changes what the second sees, copies share a world.
+and stepped in between. If the third changes what the second sees, copies share a world. An env with
+noise that no seed fixes never repeats itself, so the verdict is a rank test: every disturbed play
+must lie further from the first than every undisturbed one does.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,15 +16,15 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from rllib_ugtc.envs import normalizing
-from rllib_ugtc.envs.isolation import Isolation
+from rllib_ugtc.envs.isolation import Isolation, shared_generators_kept
 from rllib_ugtc.envs.source import ONE_COPY, EnvSource
 from rllib_ugtc.envs.state import members_of
 from rllib_ugtc.envs.stepper import Stepper, close_batch
 from rllib_ugtc.errors import InputError
 
 STEPS = 16
-# Before a refusal. An env with unseeded noise passes for shared by chance in under 1 of 60,000.
-CONFIRMATIONS = 7
+ROUNDS = 9  # noise alone passes the rank test with a chance of 1 in C(18, 9) = 48,620
+_SAME = 0, 0, 0.0
 
 type Trace = list[np.ndarray]  # observations, then the reward and the flags; short after an error
 
@@ -47,28 +49,34 @@ class Survey:
         self.source, self.first, self.beside = source, first, list(beside)
         self.name, self.clock = source.name, 0  # for the watchdog
 
-    def room(self, confirmations: int = 1) -> Room:
+    def room(self, *, certain: bool = False) -> Room:
+        """Unless `certain`, one round is enough for an env that repeats itself exactly."""
         if self.source.known_independent:
             return Room.MANY
         try:
-            alone, drifting = self._alone()
+            first, drifting = self._alone()
         except _NoRoomError:
             return Room.NONE
+        disturbed, alone = [], [_SAME]
         try:
-            for attempt in range(confirmations):
-                if _same(self._disturbed(), alone):
+            for _ in range(ROUNDS):
+                disturbed.append(_distance(first, self._disturbed()))
+                if disturbed == [_SAME]:
                     if drifting:
                         raise normalizing.refusal(self.name, drifting)
-                    return Room.ONE if attempt else Room.MANY
-                if not _same(self._alone()[0], alone):
+                    return Room.MANY
+                alone.append(_distance(first, self._alone()[0]))
+                if min(disturbed) <= max(alone):
                     return Room.ONE
+                if max(alone) == _SAME and not certain:
+                    break
         except _NoRoomError:
             return Room.ONE
         return Room.SHARED
 
     def room_beside(self, count: int) -> Room:
         """Likewise, but refuses a shared world for `count` copies that are stepped together."""
-        room = self.room(CONFIRMATIONS if count > 1 else 1)
+        room = self.room(certain=count > 1)
         if room is Room.SHARED and count > 1:
             raise InputError(
                 f"copies of {self.name} share their state: stepping one changes what another "
@@ -88,7 +96,7 @@ class Survey:
             if moved:
                 again = list(self._play(stepper, seed=1))
                 outcomes = ([row[-3:] for row in each] for each in (trace, again))
-                if _same(trace, again) or not _same(*outcomes):
+                if _distance(trace, again) == _SAME or _distance(*outcomes) != _SAME:
                     moved = None
         return trace, moved
 
@@ -100,7 +108,8 @@ class Survey:
             trace, noise = [], self._play(other, seed=2)
             for row in self._play(watched, seed=1, tolerant=True):
                 trace.append(row)
-                next(noise, None)
+                with shared_generators_kept(watched.envs):
+                    next(noise, None)
         return trace
 
     def _play(self, stepper: Stepper, seed: int, *, tolerant: bool = False) -> Iterator[np.ndarray]:
@@ -139,7 +148,7 @@ class Survey:
             yield stepper
         finally:
             with suppress(Exception):  # a world that they share may be closed already
-                stepper.close()
+                close_batch(stepper.envs)
 
 
 def build_within[Built](room: Room, wanted: int, build: Callable[[int], Built]) -> Built | None:
@@ -172,5 +181,9 @@ def open_copies(source: EnvSource, wanted: int, first: int = 0) -> VectorEnv:
     return build_within(room, wanted, partial(source.batch, first=first)) or source.batch(1)
 
 
-def _same(first: Trace, second: Trace) -> bool:
-    return len(first) == len(second) and all(map(np.array_equal, first, second, strict=True))
+def _distance(first: Trace, second: Trace) -> tuple[int, int, float]:
+    """In what matters most first: the steps played, the episodes' ends, and all the numbers."""
+    gaps = np.array(
+        [np.abs(one - other) for one, other in zip(first, second, strict=False)], ndmin=2
+    )
+    return abs(len(first) - len(second)), int(gaps[:, -2:].sum()), float(gaps.sum())

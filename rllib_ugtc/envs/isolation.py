@@ -1,6 +1,10 @@
 """What an env's code finds around it: random streams of its own, and torch with autograd on."""
 
+import random
+import sys
+import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -21,8 +25,11 @@ class Isolation(GlobalStreams):
 
     def __init__(self, seed: int, envs: VectorEnv | None = None) -> None:
         super().__init__(seed)
-        self.spaces = [] if envs is None else _spaces_of(envs)
-        self.generators: list[Any] = np.random.default_rng(seed).spawn(len(self.spaces))
+        self.spaces = {} if envs is None else _spaces_of(envs)
+        self.generators: dict[str, Any] = {
+            place: np.random.default_rng([seed, zlib.crc32(place.encode())])
+            for place in self.spaces
+        }
         self._autograd = torch.inference_mode(False)  # which lifts no_grad too
 
     def __enter__(self) -> None:
@@ -40,27 +47,63 @@ class Isolation(GlobalStreams):
     def set_state(self, state: tuple[Any, ...]) -> None:
         """Runs of format 1 saved only the first two parts."""
         python, numpy, tensors, generators = *state, *self.get_state()[len(state) :]
-        if len(generators) != len(self.spaces):
-            raise ValueError("the saved envs had other spaces")
-        self.states, self.generators = (python, numpy, tensors), generators
+        self.states = python, numpy, tensors
+        self.generators |= {place: generators[place] for place in generators.keys() & self.spaces}
 
     def _swap(self) -> None:
         super()._swap()
-        for index, space in enumerate(self.spaces):
-            space._np_random, self.generators[index] = self.generators[index], space._np_random
+        for place, space in self.spaces.items():
+            space._np_random, self.generators[place] = self.generators[place], space._np_random
 
 
-def _spaces_of(envs: VectorEnv) -> list[Space]:
-    """Each space that an env, a wrapper or their classes hold, once."""
-    layers = [layer for env in members_of(envs) or [envs] for layer in layers_of(env)]
-    classes = dict.fromkeys(kind for layer in layers for kind in type(layer).__mro__)
-    held = (value for owner in (*layers, *classes) for value in vars(owner).values())
-    return list({id(leaf): leaf for value in held for leaf in _leaves(value)}.values())
+@contextmanager
+def shared_generators_kept(envs: VectorEnv) -> Iterator[None]:
+    """Afterwards, put back each generator that the envs' classes or their modules hold."""
+    kept: list[Any] = []
+    for owner in _shared_by(_layers_in(envs)):
+        for name, value in vars(owner).items():
+            if isinstance(value, np.random.Generator):
+                kept.append((owner, name, value, value.bit_generator.state))
+            elif isinstance(value, np.random.RandomState | torch.Generator):
+                kept.append((owner, name, value, value.get_state()))
+            elif type(value) is random.Random:
+                kept.append((owner, name, value, value.getstate()))
+    yield
+    for owner, name, value, state in kept:
+        setattr(owner, name, value)
+        if isinstance(value, np.random.Generator):
+            value.bit_generator.state = state
+        else:
+            (value.setstate if isinstance(value, random.Random) else value.set_state)(state)
 
 
-def _leaves(value: object) -> Iterator[Space]:
+def _layers_in(envs: VectorEnv) -> list[Any]:
+    return [layer for env in members_of(envs) or [envs] for layer in layers_of(env)]
+
+
+def _shared_by(layers: list[Any]) -> list[Any]:
+    """Their classes, and the modules of those."""
+    classes = dict.fromkeys(kind for layer in layers for kind in type(layer).__mro__[:-1])
+    modules = dict.fromkeys(sys.modules.get(kind.__module__) for kind in classes)
+    return [*classes, *filter(None, modules)]
+
+
+def _spaces_of(envs: VectorEnv) -> dict[str, Space]:
+    """Each space that the envs hold or share, once, by a name that is the same in every process."""
+    layers = _layers_in(envs)
+    found: dict[int, tuple[str, Space]] = {}
+    for number, owner in enumerate([*layers, *_shared_by(layers)]):
+        for name, value in vars(owner).items():
+            for index, leaf in enumerate(_leaves(value)):
+                found.setdefault(id(leaf), (f"{number}.{name}.{index}", leaf))
+    return dict(found.values())
+
+
+def _leaves(value: Any) -> Iterator[Space]:
+    if not issubclass(type(value), Space):  # `isinstance` would wake a module's lazy proxies
+        return
     if isinstance(value, spaces.Dict | spaces.Tuple):
         for part in value.values() if isinstance(value, spaces.Dict) else value:
             yield from _leaves(part)
-    elif isinstance(value, Space) and hasattr(value, "_np_random"):
+    elif hasattr(value, "_np_random"):
         yield value

@@ -197,7 +197,7 @@ class ActionCodec:
                 np.array(description[end], self.dtype) for end in ("low", "high")
             )
             # Some envs write "unbounded" as the largest float.
-            below, above = np.abs(self.low) < 1e30, np.abs(self.high) < 1e30
+            below, above = (np.abs(end, dtype=float) < 1e30 for end in (self.low, self.high))
             self.bounded = bool((below & above).all())
             low = np.where(below, self.low, np.where(above, self.high - 2, -1))
             high = np.where(above, self.high, low + 2)

@@ -1,5 +1,6 @@
 """A batch of envs as a policy meets it: flat observations, checked, and episodes tallied."""
 
+import logging
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -106,7 +107,11 @@ class Stepper:
         self.observations = observations.astype(self.observation_codec.dtype)
 
     def close(self) -> None:
-        close_batch(self.envs)
+        """An env that fails to close must not cost a result."""
+        try:
+            close_batch(self.envs)
+        except Exception as error:
+            logging.getLogger(__name__).warning("closing %s raised %r", self.name, error)
 
     def _observed(self, raw: object) -> np.ndarray:
         observations = self.observation_codec.encode(raw)

@@ -1,11 +1,13 @@
 """The EnvRunner: whole rollouts in columns, where RLlib's own builds episodes step by step."""
 
-from contextlib import suppress
+import logging
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ray.rllib.core import COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
 from ray.rllib.env.env_runner import EnvRunner
+from ray.util.debug import log_once
 
 from rllib_ugtc.core import seeding
 from rllib_ugtc.core.acceleration.kernels import torch_threads
@@ -13,6 +15,7 @@ from rllib_ugtc.core.data.rollout import Rollout
 from rllib_ugtc.envs.isolation import Isolation
 from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.envs.stepper import Episodes, Stepper
+from rllib_ugtc.envs.watchdog import Watchdog
 from rllib_ugtc.rllib.cluster.resources import own_cores
 from rllib_ugtc.rllib.connector import AdvantageConnector
 from rllib_ugtc.rllib.episodes import EpisodeBatch, build_evaluator
@@ -94,12 +97,6 @@ class ColumnarEnvRunner(EnvRunner):
         self.iteration += 1
         return self.connector(rl_module=self.module, batch=rollout, episodes=[], shared_data=shared)
 
-    def replace_envs(self) -> None:
-        """Build the envs anew, after other copies have closed the world that they share."""
-        with suppress(Exception):
-            self.stop()
-        self.make_env()
-
     def evaluator(self) -> Evaluator:
         """On this runner's own envs, where there is no room for others."""
         if self._lent is None:
@@ -111,12 +108,20 @@ class ColumnarEnvRunner(EnvRunner):
         """Training goes on where it was if the envs offer their state, else with new episodes."""
         if weights is not None:
             self.module.set_state(weights)
-        state = self.collector.get_state()
-        try:
+        state, evaluator = self.collector.get_state(), self.evaluator()
+        if self.collector.started and not state and log_once(f"lent {self.source.name}"):
+            logging.getLogger(__name__).warning(
+                "there is no room for another copy of %s, so evaluation borrows training's, whose "
+                "episodes then start afresh; with get_env_state and set_env_state they would go on",
+                self.source.name,
+            )
+        with ExitStack() as exits:
+            exits.callback(self.collector.set_state, state)
+            if self.worker_index:  # the main process has a watchdog already
+                watchdog = exits.enter_context(closing(Watchdog(self.settings.sample_timeout_s)))
+                exits.enter_context(watchdog.watching(evaluator))
             with torch_threads(self.settings.num_threads):
-                return self.evaluator().score(self.module.model, **options)
-        finally:
-            self.collector.set_state(state)
+                return evaluator.score(self.module.model, **options)
 
     def get_envs(self) -> Arrays:
         """This runner's part of a checkpoint's group `envs`."""

@@ -15,6 +15,7 @@ from rllib_ugtc.core.algorithms.diagnostics import Diagnostics
 from rllib_ugtc.core.data.rollout import Rollout
 from rllib_ugtc.envs.copies import Room, Survey, build_within
 from rllib_ugtc.envs.isolation import Isolation
+from rllib_ugtc.envs.normalizing import statistics_of
 from rllib_ugtc.envs.state import members_of
 from rllib_ugtc.envs.watchdog import Watchdog
 from rllib_ugtc.rllib import instance
@@ -34,6 +35,11 @@ from rllib_ugtc.sampling.evaluation import Evaluator, Score, useful_copies
 _EVIDENCE = "evidence."  # the part of the trainer's state that a loaded agent needs too
 
 
+def _may_be_refused(envs: Any, count: int) -> bool:
+    """If not, the survey waits for the first evaluation, and a run without one is spared it."""
+    return count > 1 or any(map(statistics_of, members_of(envs)))
+
+
 class Workers:
     """All that this starts, it leaves to `exits` to stop."""
 
@@ -47,6 +53,7 @@ class Workers:
         self._watchdog = exits.enter_context(closing(Watchdog(settings.sample_timeout_s)))
         self._room: Room | None = None  # for evaluation's envs in this process, once it is known
         own, actors = config.bundles()
+        self.local: Any = None  # the runner, unless they are remote
         self.remote: RemoteSampling | None = None
         if settings.num_env_runners:
             envs = self._probe()
@@ -58,12 +65,12 @@ class Workers:
             with instance.no_config_upload():
                 self.runners = EnvRunnerGroup(env_creator=self.source, config=self.config)
             exits.callback(self.runners.stop)
-            envs = self.runners.local_env_runner.collector.stepper.envs
-            if envs.num_envs > 1:
-                self._room = self._survey(members_of(envs), envs.num_envs)
+            self.local = self.runners.local_env_runner
+            envs = self.local.collector.stepper.envs
+            if _may_be_refused(envs, envs.num_envs):
+                self._room = self._room_beside_local()
             if actors:
                 session = exits.enter_context(closing(RaySession(own, actors)))
-        self.local: Any = self.runners.local_env_runner  # None, if the runners are remote
         self.connectors: list[str] = []  # between the env and the policy
         self.extensions: list[str] = list(self.config.hooks)  # the rest of the user's code
         if isinstance(envs, EpisodeBatch):
@@ -173,15 +180,8 @@ class Workers:
         return state
 
     def _own_evaluator(self) -> Evaluator | None:
-        if self._room is None and self.local:
-            state = self.local.get_envs()
-            self._room = self._survey(members_of(self.local.collector.stepper.envs))
-            if self._room is Room.SHARED:
-                self.local.replace_envs()
-                self.local.set_envs(state)
-                self._room = Room.NONE
-        elif self._room is None:
-            self._room = self._survey([])
+        if self._room is None:
+            self._room = self._room_beside_local() if self.local else self._survey([])
         build = partial(build_evaluator, self.source, self.config, self.module, self.local)
         wanted = useful_copies(self.source, self.settings.evaluation_duration)
         evaluator = build_within(self._room, wanted, build)
@@ -190,6 +190,15 @@ class Workers:
         else:
             self._exits.callback(evaluator.close)
         return evaluator
+
+    def _room_beside_local(self) -> Room:
+        state, envs = self.local.get_envs(), self.local.collector.stepper.envs
+        room = self._survey(members_of(envs), envs.num_envs)
+        if room is not Room.SHARED:
+            return room
+        self.local.make_env()  # the survey's copies have closed the world that they share
+        self.local.set_envs(state)
+        return Room.NONE
 
     def _survey(self, beside: list[Any], together: int = 1) -> Room:
         survey = Survey(self.source, self.settings.num_envs_per_env_runner, beside)
@@ -213,6 +222,6 @@ class Workers:
                 envs = self.source.batch(1)
             envs.close()
         Agent.untrained(self.settings, envs.single_observation_space, envs.single_action_space)
-        if (count := self.settings.num_envs_per_env_runner) > 1:
+        if _may_be_refused(envs, count := self.settings.num_envs_per_env_runner):
             self._survey([], count)
         return envs

@@ -190,8 +190,11 @@ def shortfall(settings: Settings, mean: float, std: float, training: Sequence[fl
     if settings.evaluation_explore or len(training) < 10:
         return None
     level, spread = float(np.mean(training)), float(np.std(training))
-    error = math.sqrt(spread**2 / len(training) + std**2 / settings.evaluation_duration)
-    if level - mean <= max(2 * error, spread, 0.25 * abs(level)):
+    # A few stuck episodes widen evaluation's spread, and must not hide behind it.
+    error = math.sqrt(
+        spread**2 / len(training) + min(std, spread) ** 2 / settings.evaluation_duration
+    )
+    if level - mean <= max(3 * error, spread, 0.25 * abs(level)):
         return None
     return (
         f"The most likely actions score {mean:.4g}, far below the {level:.4g} of training's drawn "

@@ -22,14 +22,14 @@ def calibrate(
 ) -> dict[str, Any]:
     """Assess a run's latest agent, and leave the figures and pictures in its folder."""
     saved = SavedRun(run, changes)
-    agent, folder = saved.agent(), Path(run).expanduser()
+    agent, source, folder = saved.agent(), saved.env(), Path(run).expanduser()
     home = checkpoint.run_folder_of(folder)
     if home and (folder.is_dir() or [folder.name] == [f.name for f in checkpoint.series(home)[:1]]):
         folder = home  # of the run's latest policy, so reports should find them
     elif not folder.is_dir():
         folder = folder.parent
     beliefs, settings = agent.beliefs, agent.settings
-    truth = true_values(agent, saved.env())
+    truth = true_values(agent, source)
     means, deviations = beliefs(torch.from_numpy(truth.points))
     result = score(means.numpy(), deviations.numpy(), truth)
     title = f"{settings.method} on {settings.env}"
