@@ -2,11 +2,13 @@
 
 import pickle
 import shutil
+import tracemalloc
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from helpers import running, same, trained, weights
 from ray.rllib.algorithms.algorithm import Algorithm
 from safetensors import safe_open
@@ -14,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 from toy_envs import Constant
 
 from rllib_ugtc import UGTC, InputError, load_agent
-from rllib_ugtc.runs import checkpoint
+from rllib_ugtc.runs import checkpoint, stored_array
 
 assert_close = partial(np.testing.assert_allclose, atol=1e-5)
 
@@ -206,3 +208,44 @@ def test_weights_pass_between_algorithms():
         target.set_weights(source.get_weights())
         assert same(weights(target), weights(source))
         assert target.evaluate() == source.evaluate()
+
+
+def test_a_replay_is_restored_in_pieces_and_never_held_twice(tmp_path, monkeypatch):
+    monkeypatch.setattr(stored_array, "PIECE_BYTES", 1 << 16)
+    with trained(1, "sac", "Pendulum-v1", minibatch_size=8) as algorithm:
+        saved = algorithm.snapshot()
+        width = saved.arrays["replay"]["rows"].shape[1:]
+        rows = np.random.default_rng(0).random((50_000, *width), np.float32)
+        saved.arrays["replay"] |= {"rows": rows, "written": np.array(len(rows))}
+        checkpoint.save(saved, file := tmp_path / "file")
+        algorithm.restore_from_path(file)
+        assert np.array_equal(algorithm.snapshot().arrays["replay"]["rows"], rows)
+    tracemalloc.start()
+    try:
+        stored = checkpoint.load(file, groups=["replay"], stream_replay=True).arrays["replay"]
+        assert tracemalloc.get_traced_memory()[1] < rows.nbytes / 4
+    finally:
+        tracemalloc.stop()
+    file.unlink()
+    assert np.array_equal(pickle.loads(pickle.dumps(stored["rows"])), rows)
+
+
+class Widening(torch.nn.Linear):
+    def __init__(self, observation_space, width=4, gain=1, token=None):
+        super().__init__(observation_space.shape[0], width)
+
+
+def test_an_encoder_is_imported_or_given_again_and_must_be_built_alike(tmp_path):
+    class Moved(Widening):
+        pass
+
+    given = {"encoder": Widening, "encoder_config": {"gain": 2, "token": "first"}}
+    with trained(1, **PENDULUM | given) as algorithm:
+        algorithm.save_to_path(tmp_path)
+        expected = weights(algorithm)
+    for more in ({}, {"encoder": Moved}):
+        again = UGTC.from_checkpoint(tmp_path, encoder_config={"token": "second"}, **more)
+        with running(again):
+            assert same(weights(again), expected)
+    with pytest.raises(InputError, match="does not fit: encoder_config"):
+        UGTC.from_checkpoint(tmp_path, encoder_config={"token": "second", "gain": 3})

@@ -79,6 +79,7 @@ def test_every_private_name_exists():
         ("_private.node:Node.start_api_server", "services.start_api_server("),
         ("_private.services:start_api_server", "(\n    include_dashboard"),
         ("_private.node:Node.start_head_processes", "self.start_monitor()"),
+        ("_private.node:Node._kill_process_impl", "process.terminate()"),
         ("_private.worker:connect", "target=listen_error_messages"),
         ("_private.services:get_node_ip_address", "ray_constants.ENABLE_RAY_CLUSTER"),
         ("_private.ray_constants", "RAY_ENABLE_UV_RUN_RUNTIME_ENV ="),

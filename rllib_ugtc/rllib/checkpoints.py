@@ -79,13 +79,13 @@ class Checkpointing:
         """Take a checkpoint's state. This Algorithm's own settings stay in force, but a run of
         format 1 keeps its values for later settings that were not given."""
         with _local(path, filesystem) as local:
-            self.restore_snapshot(checkpoint.load(local))
+            self.restore_snapshot(checkpoint.load(local, stream_replay=True))
 
     @classmethod
     def from_checkpoint(cls, path: Location, filesystem: Any = None, **settings: Any) -> Self:
         """Rebuild from a checkpoint or a run folder, with `settings` changed. Runs no pickle."""
         with _local(path, filesystem) as local:
-            saved = checkpoint.load(local)
+            saved = checkpoint.load(local, stream_replay=True)
             check_saved(saved.settings, local, given=settings)
         for name in settings.keys() & {"env_config", "encoder_config"}:
             if "env" not in settings and any(secrets_in(own := getattr(saved.settings, name))):

@@ -19,6 +19,7 @@ from safetensors.numpy import save_file
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.runs.files import replacing
 from rllib_ugtc.runs.redaction import WITH_ARGUMENTS, redacted, refilled, secrets_in
+from rllib_ugtc.runs.stored_array import StoredArray
 from rllib_ugtc.runs.versions import FORMAT_VERSION, completed
 from rllib_ugtc.settings.reading import parse_yaml, read_mapping, to_yaml
 from rllib_ugtc.settings.schema import Settings
@@ -90,9 +91,16 @@ def save(saved: Checkpoint, file: Path) -> None:
 
 
 def load(
-    path: str | os.PathLike[str], *, best: bool = False, groups: Sequence[str] | None = None
+    path: str | os.PathLike[str],
+    *,
+    best: bool = False,
+    groups: Sequence[str] | None = None,
+    stream_replay: bool = False,
 ) -> Checkpoint:
-    """Read a checkpoint, a folder that holds one, or the newest whole one of a run folder."""
+    """Read a checkpoint, a folder that holds one, or the newest whole one of a run folder.
+
+    With `stream_replay`, the replay's rows are a `StoredArray`.
+    """
     path = Path(path).expanduser()
     if path.name == FOLDER and series(path.parent):
         path = path.parent
@@ -106,13 +114,13 @@ def load(
         raise InputError(f"{path} holds no {what}" if path.exists() else f"{path} does not exist")
     for file in files[:-1]:
         try:
-            return _read(file, groups)
+            return _read(file, groups, stream_replay)
         except DamagedError as error:
             logging.getLogger(__name__).warning("%s; using the checkpoint before it", error)
-    return _read(files[-1], groups)
+    return _read(files[-1], groups, stream_replay)
 
 
-def _read(path: Path, groups: Sequence[str] | None) -> Checkpoint:
+def _read(path: Path, groups: Sequence[str] | None, stream_replay: bool) -> Checkpoint:
     try:
         with safe_open(path, "numpy") as file:
             header = file.metadata() or {}
@@ -121,10 +129,12 @@ def _read(path: Path, groups: Sequence[str] | None) -> Checkpoint:
                     raise ValueError("wrong checksum")
                 content = json.loads(header["content"], object_hook=_non_finite)
                 checksums = content.pop("checksums")
-                arrays: dict[str, Arrays] = {g: {} for g in checksums if not groups or g in groups}
+                arrays: dict[str, Any] = {g: {} for g in checksums if not groups or g in groups}
                 for key in file.keys():  # noqa: SIM118
                     group, _, name = key.partition("/")
-                    if group in arrays:
+                    if group in arrays and stream_replay and key == "replay/rows":
+                        arrays[group][name] = StoredArray(path, key)
+                    elif group in arrays:
                         arrays[group][name] = file.get_tensor(key)
                 if any(_checksum(arrays[group]) != checksums[group] for group in arrays):
                     raise ValueError("wrong checksum")
@@ -176,5 +186,7 @@ def _crc(text: str) -> str:
 def _checksum(arrays: Arrays) -> int:
     checksum = 0
     for name in sorted(arrays):
-        checksum = zlib.crc32(np.ascontiguousarray(arrays[name]).data, checksum)
+        array: np.ndarray | StoredArray = arrays[name]
+        for piece in array.pieces() if isinstance(array, StoredArray) else [array]:
+            checksum = zlib.crc32(np.ascontiguousarray(piece).data, checksum)
     return checksum
