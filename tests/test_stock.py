@@ -19,7 +19,9 @@ from ray.rllib.core.rl_module.rl_module import RLModule, RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+from ray.rllib.examples.envs.classes.action_mask_env import ActionMaskEnv
 from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
+from ray.rllib.examples.rl_modules.classes.action_masking_rlm import ActionMaskingTorchRLModule
 from ray.rllib.examples.rl_modules.classes.random_rlm import RandomRLModule
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -247,6 +249,14 @@ def test_the_critics_read_dict_and_discrete_observations(own_module):
     errors = (runner.module.compute_values(batch) - batch[Columns.REWARDS])[batch["loss_mask"]]
     assert errors.abs().max() < 0.3
     assert not own_module or runner.module.motto == ActorOnly.motto
+
+
+def test_rllibs_module_for_action_masks_trains():
+    spaces = {"action_space": gym.spaces.Discrete(40), "observation_space": gym.spaces.Box(-1, 1)}
+    config = ppo(ActionMaskEnv).environment(env_config=spaces)  # it asserts that actions are legal
+    config.rl_module(rl_module_spec=RLModuleSpec(ActionMaskingTorchRLModule))
+    runner, learner = warmed_up(attach(config, "ugtc"))
+    assert advantages(update(learner, runner.sample())).std() == pytest.approx(1)
 
 
 class WithSquares(ConnectorV2):

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.core import DEFAULT_MODULE_ID, Columns
+from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
 from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 from ray.rllib.evaluation.postprocessing import Postprocessing
@@ -102,6 +103,11 @@ class AdvantageConnector(ConnectorV2):
                 columns[name] = torch.zeros_like(columns[Columns.REWARDS], dtype=torch.float32)
             write_estimate(module, columns, estimate)
             self.latest[module_id] = Estimated(fragments, estimate, columns)
+            if isinstance(module.wrapped, ValueFunctionAPI):
+                # Stock GAE makes this call, and some modules prepare their train batch in it, as
+                # RLlib's own for action masks does.
+                with torch.no_grad():
+                    module.wrapped.compute_values(columns)
         return batch
 
 

@@ -27,7 +27,7 @@ class Fragments(NamedTuple):
         cls, module: CriticRLModule, episodes: Sequence[SingleAgentEpisode]
     ) -> Fragments:
         observations = np.concatenate([module.codec.encode(e.get_observations()) for e in episodes])
-        rewards = np.concatenate([np.append(e.get_rewards(), 0) for e in episodes])
+        rewards = np.concatenate([r for e in episodes for r in (e.get_rewards(), [0.0])])
         last = np.cumsum([len(episode) + 1 for episode in episodes]) - 1
         terminated, is_step = np.zeros(len(rewards), bool), np.ones(len(rewards), bool)
         terminated[last - 1], is_step[last] = [e.is_terminated for e in episodes], False
