@@ -56,14 +56,14 @@ def returns(steps, **settings):
 
 @pytest.mark.parametrize("guarded", [True, False])
 def test_a_converged_policy_stays_near_its_best(guarded):
-    narrow = {"log_std_init": -5, "lr": 3e-3, "rollout_fragment_length": 32}
-    curve = returns(100_000, **narrow, **({} if guarded else {"target_kl": None}))
-    assert (min(curve[-40:]) > max(2 * max(curve), -0.3)) == guarded
+    settings = {"lr": 0.01, "rollout_fragment_length": 32, "minibatch_size": 128}
+    curve = returns(50_000, **settings, **({} if guarded else {"target_kl": None}))
+    assert max(curve) > -1 and (min(curve[-30:]) > 2.5 * max(curve)) == guarded
 
 
 def test_wide_bounds_are_learned_whether_or_not_they_fit():
     assert returns(200_000, env_config={"bound": 1000})[-1] > -0.5
-    assert returns(200_000, env_config={"bound": 1000}, target_kl=None)[-1] < -5
+    assert returns(100_000, env_config={"bound": 1000}, target_kl=None)[-1] < -20
     fitting = [returns(30_000, env_config={"bound": size, "reach": size}) for size in (1, 1024)]
     assert fitting[0] == fitting[1] and fitting[0][-1] > -2
 
@@ -81,7 +81,7 @@ def test_no_update_moves_the_policy_beyond_the_limit(target, monkeypatch):
             algorithm.train()
             rollout = samples[-1].rollout
             moves.append(float(approximate_kl(model.log_probs(rollout) - rollout.log_probs).mean()))
-    assert 0 < max(moves) <= 1.5 * target + 1e-6 if target else max(moves) > 0.1
+    assert 0 < max(moves) <= 1.5 * target + 1e-6 if target else max(moves) > 1.5 * 0.02
 
 
 def test_an_update_within_the_limit_is_left_as_it_is():

@@ -184,7 +184,7 @@ def test_each_of_ugtcs_critics_steps_towards_its_own_target():
     with trained(0, **settings) as idle, trained(1, **settings) as stepped:
         rollout, critics = idle.env_runner.sample(), idle.get_module().model.critics
         parameters = list(critics.requires_grad_().parameters())
-        errors = critics(rollout.observations[:-1].flatten(0, 1).T)
+        errors = critics(rollout.observations[:-1].flatten(0, 1).T.float())
         errors = errors - rollout.estimate.targets.flatten(1)
         slopes = torch.autograd.grad(0.5 * errors.square().mean(1).sum(), parameters)
         expected = [p.detach() - 0.1 * slope for p, slope in zip(parameters, slopes, strict=True)]
