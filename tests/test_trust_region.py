@@ -1,57 +1,11 @@
 """PPO's step: it neither collapses nor depends on how wide the action bounds are declared."""
 
-import gymnasium as gym
-import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box
-from gymnasium.vector import AutoresetMode, VectorEnv
-from helpers import running, same, trained, weights_after
+from helpers import same, trained, weights_after
 
-from rllib_ugtc import UGTCConfig
+from benchmarks.step_guard import returns
 from rllib_ugtc.core.algorithms.losses import approximate_kl
-
-
-class Aim(VectorEnv):
-    """Ten shots at targets within ±`reach`. The best return is 0, and doing nothing gives -5."""
-
-    metadata = {"autoreset_mode": AutoresetMode.DISABLED}  # noqa: RUF012
-
-    def __init__(self, num_envs, max_episode_steps=None, bound=1.0, reach=1.0):
-        self.num_envs, self.reach = num_envs, reach
-        self.single_observation_space = Box(-1, 1, (1,))
-        self.single_action_space = Box(-bound, bound, (1,))
-
-    def observe(self):
-        self.targets = self.np_random.uniform(-1, 1, (self.num_envs, 1))
-        return self.targets
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed and seed[0])
-        self.shots = np.zeros(self.num_envs, int)
-        return self.observe(), {}
-
-    def step(self, actions):
-        rewards = -np.abs(actions / self.reach - self.targets)[:, 0]
-        self.shots += 1
-        return self.observe(), rewards, self.shots == 10, self.shots < 0, {}
-
-
-class AimAlone(gym.Env):
-    """Only for its signature and spaces: the batch is what runs."""
-
-    def __init__(self, bound=1.0, reach=1.0):
-        self.observation_space, self.action_space = Box(-1, 1, (1,)), Box(-bound, bound, (1,))
-
-
-gym.register("Aim-v0", AimAlone, vector_entry_point=Aim)
-
-
-def returns(steps, **settings):
-    config = UGTCConfig("ppo").environment("Aim-v0").training(**{"lr": 1e-3} | settings)
-    with running(config.build_algo()) as algorithm:
-        results = (algorithm.train() for _ in range(steps // algorithm.settings.rollout_steps))
-        return [result["env_runners"]["episode_return_mean"] for result in results]
 
 
 @pytest.mark.parametrize("guarded", [True, False])

@@ -12,7 +12,7 @@ from rllib_ugtc.core import seeding
 from rllib_ugtc.core.acceleration.data_parallel import ALONE, DataParallel
 from rllib_ugtc.core.acceleration.graphs import Graphed
 from rllib_ugtc.core.acceleration.kernels import Rounding
-from rllib_ugtc.core.advantages.estimators import Estimate
+from rllib_ugtc.core.advantages.estimators import Estimate, scaled_advantages
 from rllib_ugtc.core.algorithms.diagnostics import Diagnostics, describe
 from rllib_ugtc.core.algorithms.losses import approximate_kl, clipped_surrogate
 from rllib_ugtc.core.algorithms.optimizers import Optimizer
@@ -135,9 +135,7 @@ class PolicyGradient(Trainer):
     def _load(self, inputs: Tensor, rollout: Rollout, estimate: Estimate, rates: Rates) -> None:
         assert rollout.log_probs is not None
         returns = self.model.returns
-        advantages = estimate.advantages.flatten() / returns.scale
-        if self.spec.normalize_advantages and len(advantages) > 1:
-            advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        advantages = scaled_advantages(estimate, returns.scale, self.spec.normalize_advantages)
         rows = [
             advantages[None],
             rollout.log_probs.view(1, -1),
