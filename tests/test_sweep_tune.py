@@ -38,6 +38,10 @@ class Spy(CartPoleEnv):
     def step(self, action):
         self.steps += 1
         if self.steps > 20 and self.fault and not (self.notes / "mended").exists():
+            if self.fault == "move":
+                (self.notes / "mended").touch()
+                (self.notes / "out").rename(self.notes / "moved")
+                return super().step(action)
             if self.fault == "raise":
                 raise KeyError("no such door")
             if self.fault == "die once":
@@ -110,6 +114,16 @@ def test_a_trial_whose_process_dies_is_retried(tmp_path):
     assert read_table(tmp_path / "out/sweep_spy.Spy/ppo/seed0")["env_steps"].tolist() == [
         *(16, 32, 48, 64)
     ]
+
+
+def test_a_sweep_whose_folder_is_moved_stops_and_goes_on_there(tmp_path):
+    keys = {"settings": {"env_config.fault": "move"}, "seeds": 2, "max_concurrent_trials": 1}
+    with pytest.raises(OSError, match=f"go on with --out {tmp_path}/moved"):
+        run(tmp_path, **keys)
+    assert not (tmp_path / "out").exists()
+    assert len(list(tmp_path.glob("moved/**/summary.json"))) == 1
+    run(tmp_path, str(tmp_path / "moved"), **keys)
+    assert len(list(tmp_path.glob("moved/**/summary.json"))) == 2
 
 
 def test_trials_with_remote_runners_give_their_cpus_back(tmp_path):

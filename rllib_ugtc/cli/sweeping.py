@@ -46,6 +46,7 @@ def sweep(file: Path, out: str | None) -> None:
             manifest.save()
         else:
             _run(planner)
+        storage.check_held()
         display.console().print(display.table(arms))
         complete = planner.is_over and not planner.failures
         _report(storage, complete=complete)

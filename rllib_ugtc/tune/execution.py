@@ -20,6 +20,7 @@ from rllib_ugtc.errors import InputError
 from rllib_ugtc.rllib import instance
 from rllib_ugtc.rllib.cluster.resources import check_supply
 from rllib_ugtc.rllib.config import UGTCConfig
+from rllib_ugtc.runs.files import WriteError
 from rllib_ugtc.runs.overrides import environment
 from rllib_ugtc.runs.signals import unblock_for_children
 from rllib_ugtc.tune.plan import Arm, Trial
@@ -125,6 +126,8 @@ def execute(planner: Planner, token: str, interrupted: Event, show: Callable[[],
             trial_dirname_creator=lambda trial: trial.trial_id,
             verbose=0,
         )
+    if stages.write_error:
+        raise stages.write_error
 
 
 class _Stages(tune.search.Searcher):
@@ -132,18 +135,37 @@ class _Stages(tune.search.Searcher):
         super().__init__()
         self.planner, self.token, self.interrupted = planner, token, interrupted
         self.trials: dict[str, Trial] = {}  # by Tune's id
+        self.write_error: WriteError | None = None
 
     @property
     def is_over(self) -> bool:
         return self.interrupted.is_set() or self.planner.is_over
 
     def suggest(self, trial_id: str) -> Any:
-        if self.is_over or not (taken := self.planner.take()):
+        taken = None
+        with self._stopping_if_unwritable():
+            taken = None if self.is_over else self.planner.take()
+        if not taken:
             return self.FINISHED if self.is_over else None
         self.trials[trial_id], stage = taken
         resources = UGTCConfig.of(stage.settings).placement()
         location = self.planner.manifest.storage.location
         return {"assignment": Assignment(stage, location, self.token, resources)}
+
+    def record(self, trial_id: str, standing: Standing) -> None:
+        with self._stopping_if_unwritable():
+            self.planner.record(trial := self.trials[trial_id], standing)
+            if trial.is_settled:
+                self.planner.manifest.storage.check_held()
+
+    @contextmanager
+    def _stopping_if_unwritable(self) -> Iterator[None]:
+        """As when the folder was moved. Raised inside Tune, it would end the trials unsaved."""
+        try:
+            yield
+        except WriteError as error:
+            self.write_error = error
+            self.interrupted.set()
 
     def on_trial_complete(self, *_: Any, **__: Any) -> None:
         """The planner has already heard, from `_Keeper` or `_Watcher`."""
@@ -159,9 +181,8 @@ class _Keeper(FIFOScheduler):
         self.idle: list[tuple[float, TuneTrial]] = []
 
     def on_trial_result(self, tune_controller: Any, trial: TuneTrial, result: dict) -> str:
-        ours = self.stages.trials[trial.trial_id]
         standing = result["standing"]
-        self.stages.planner.record(ours, standing)
+        self.stages.record(trial.trial_id, standing)
         if standing.score is None and standing.error is None:
             return self.STOP if self.stages.interrupted.is_set() else self.CONTINUE
         self.idle.append((time.monotonic(), trial))
@@ -196,7 +217,7 @@ class _Watcher(tune.Callback):
         lost = error is None or isinstance(error, RayActorError)
         reason = "a process died: it crashed, ran out of memory or lost its node"
         reason = reason if lost else headline(error)
-        self.stages.planner.record(self.stages.trials[trial.trial_id], Standing(0, error=reason))
+        self.stages.record(trial.trial_id, Standing(0, error=reason))
 
     def on_step_end(self, **_: Any) -> None:
         self.show()

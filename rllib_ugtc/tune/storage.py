@@ -39,7 +39,7 @@ class Storage:
             self._files = fs.LocalFileSystem()
         self._on_disk = isinstance(self._files, fs.LocalFileSystem)
         self._token = token
-        self._check_held: Callable[[], None] = self._check_mark  # raises once a hold is lost
+        self.check_held: Callable[[], None] = self._check_mark  # raises once a hold is lost
 
     def read(self, name: str) -> bytes | None:
         try:
@@ -49,7 +49,7 @@ class Storage:
             return None
 
     def write(self, name: str, content: bytes) -> None:
-        self._check_held()
+        self.check_held()
         if self._on_disk:
             with replacing(Path(self._at(name))) as draft:
                 draft.write_bytes(content)
@@ -57,7 +57,7 @@ class Storage:
             upload(self._files, self._at(name), content)
 
     def remove(self, name: str) -> None:
-        self._check_held()
+        self.check_held()
         with suppress(FileNotFoundError):
             self._files.delete_file(self._at(name))
 
@@ -173,11 +173,11 @@ class Storage:
 
     @contextmanager
     def _checking(self, check: Callable[[], None]) -> Iterator[None]:
-        before, self._check_held = self._check_held, check
+        before, self.check_held = self.check_held, check
         try:
             yield
         finally:
-            self._check_held = before
+            self.check_held = before
 
     def _check_mark(self) -> None:
         if self._token and self.read(MARK) != self._token.encode():

@@ -159,7 +159,7 @@ class SweepFile(BaseModel):
         return [str(Method.parse(variant["method"]))] if "method" in variant else self.methods
 
     def _check_names(self) -> None:
-        methods, faults = list(self.methods), []
+        methods, faults = list(self.methods), list[str]()
         for label, variant in self.variants.items():
             with blaming(f"variants: {label}"):
                 if not (own := self.methods_of(variant)):
