@@ -139,6 +139,20 @@ def test_an_episode_that_evaluation_cuts_ends_for_the_hooks_too():
     assert ends == [7, 7]
 
 
+def test_in_evaluation_hooks_see_only_the_episodes_that_are_scored():
+    ends, sampled = [], []
+    config = small_config(
+        env=Clock, env_config={"length": -39, "stride": 10}, evaluation_duration=3
+    )
+    config.callbacks(
+        on_episode_end=lambda *, episode, **_: ends.append(episode.t),
+        on_sample_end=lambda *, samples, **_: sampled.extend(map(len, samples)),
+    )
+    with running(config.build_algo()) as algorithm:
+        algorithm.evaluate()
+    assert ends == sampled == [1, 11, 21]
+
+
 def test_a_very_long_episode_keeps_only_its_last_chunks(monkeypatch):
     kept = []
     monkeypatch.setattr(episodes, "MAX_KEPT_STEPS", 16)

@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from helpers import sets, trained, ugtc, weights_after
-from toy_envs import AnySpaces, Constant, Follow, unit_box
+from toy_envs import AnySpaces, Constant, Follow, Growing, unit_box
 
 from rllib_ugtc import UGTC, InputError
 from rllib_ugtc.agent.calibration.truth import sampled_values
@@ -70,6 +70,29 @@ class Centring(gym.ObservationWrapper):
         return observation - self.running_mean
 
 
+class Stretching(gym.Wrapper):
+    """Divides observations and rewards by the largest so far."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.hi = np.full(2, 1e-3)
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.hi = np.maximum(self.hi, np.abs([observation[0], reward]))
+        return observation / self.hi[0], reward / self.hi[1], *rest
+
+
+class Monitor(gym.RewardWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.mean_reward = 0.0
+
+    def reward(self, reward):
+        self.mean_reward += 0.1 * (reward - self.mean_reward)
+        return reward
+
+
 class CentringEachEpisode(Centring):
     def reset(self, **options):
         self.running_mean = 0.0
@@ -77,7 +100,7 @@ class CentringEachEpisode(Centring):
 
 
 @pytest.mark.parametrize("copies", [1, 4])
-@pytest.mark.parametrize("wrapper", [gym.wrappers.NormalizeObservation, Centring])
+@pytest.mark.parametrize("wrapper", [gym.wrappers.NormalizeObservation, Centring, Stretching])
 def test_running_statistics_outside_the_policy_are_refused(wrapper, copies):
     with pytest.raises(InputError, match="normalize_observations"):
         weights_after(0, env=lambda: wrapper(Follow()), num_envs_per_env_runner=copies)
@@ -90,6 +113,7 @@ def test_statistics_that_any_copy_has_are_not():
         return env
 
     assert weights_after(1, env=frozen)
+    assert weights_after(1, env=lambda: Monitor(Growing()))
     assert weights_after(1, env=lambda: CentringEachEpisode(Follow()))
 
 

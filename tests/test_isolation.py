@@ -89,6 +89,13 @@ def test_the_envs_streams_are_saved(tmp_path):
         assert same(weights(algorithm), expected)
 
 
+def test_a_wrapper_that_shows_the_time_resumes_in_mid_episode(tmp_path):
+    task = {"env": "Pendulum-v1", "wrappers": ["gymnasium.wrappers:TimeAwareObservation"]}
+    with trained(1, **task) as algorithm:
+        algorithm.restore_from_path(algorithm.save_to_path(tmp_path))
+        assert algorithm.env_runner.sample().observations[:, 0, -1].tolist() == [*range(8, 17)]
+
+
 def slope(*_, **__):
     x = torch.tensor(3.0, requires_grad=True)
     (x * x).backward()

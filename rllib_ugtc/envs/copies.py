@@ -26,7 +26,7 @@ STEPS = 16
 ROUNDS = 9  # noise alone passes the rank test with a chance of 1 in C(18, 9) = 48,620
 _SAME = 0, 0, 0.0
 
-type Trace = list[np.ndarray]  # observations, then the reward and the flags; short after an error
+type Trace = np.ndarray  # a row a step: observations, the reward, the flags; short after an error
 
 
 class Room(Enum):
@@ -88,17 +88,12 @@ class Survey:
     def _alone(self) -> tuple[Trace, str | None]:
         """Also names a running statistic that makes the same episode look different next time."""
         with self._copy(self.first, self.beside) as stepper:
-            env = next(iter(members_of(stepper.envs)), None)
-            before = normalizing.statistics_of(env) if env else {}
-            trace = list(self._play(stepper, seed=1))
-            after = normalizing.statistics_of(env) if env else {}
-            moved = next((name for name in after if after[name] != before.get(name)), None)
-            if moved:
-                again = list(self._play(stepper, seed=1))
-                outcomes = ([row[-3:] for row in each] for each in (trace, again))
-                if _distance(trace, again) == _SAME or _distance(*outcomes) != _SAME:
-                    moved = None
-        return trace, moved
+
+            def play() -> Trace:
+                return np.array(list(self._play(stepper, seed=1)))
+
+            members = members_of(stepper.envs)
+            return normalizing.drifting_statistic(members[0], play) if members else (play(), None)
 
     def _disturbed(self) -> Trace:
         with ExitStack() as stack:
@@ -110,7 +105,7 @@ class Survey:
                 trace.append(row)
                 with shared_generators_kept(watched.envs):
                     next(noise, None)
-        return trace
+        return np.array(trace)
 
     def _play(self, stepper: Stepper, seed: int, *, tolerant: bool = False) -> Iterator[np.ndarray]:
         """Random actions. Each copy has global generators of its own, as sharing those is fine."""
@@ -183,7 +178,6 @@ def open_copies(source: EnvSource, wanted: int, first: int = 0) -> VectorEnv:
 
 def _distance(first: Trace, second: Trace) -> tuple[int, int, float]:
     """In what matters most first: the steps played, the episodes' ends, and all the numbers."""
-    gaps = np.array(
-        [np.abs(one - other) for one, other in zip(first, second, strict=False)], ndmin=2
-    )
+    both = min(len(first), len(second))
+    gaps = np.abs(first[:both] - second[:both]) if both else np.zeros((1, 3))
     return abs(len(first) - len(second)), int(gaps[:, -2:].sum()), float(gaps.sum())

@@ -1,6 +1,7 @@
 """Envs that normalise by running statistics, which each copy gathers anew and no policy holds."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -10,7 +11,10 @@ from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 from rllib_ugtc.envs.state import layers_of
 from rllib_ugtc.errors import InputError
 
-_STATISTIC = re.compile(r"mean|var|std|rms|sigma|stat(s|istics)|scale|norm|(^|_)(mu|m2|avg|sum)\b")
+_STATISTIC = re.compile(
+    r"mean|var|std|rms|sigma|stat(s|istics)|scale|norm|filter|moments"
+    r"|(^|_)(mu|m2|avg|average|sum|min|max|low?|hi(gh)?|peak)s?(_|$)"
+)
 
 
 class RewardTap(gym.Wrapper):
@@ -41,19 +45,63 @@ def tap_of(env: gym.Env) -> RewardTap | None:
     return next((layer for layer in layers_of(env)[::-1] if isinstance(layer, RewardTap)), None)
 
 
-def statistics_of(env: gym.Env) -> dict[str, str]:
-    """The attributes that are named like running statistics, as text to compare."""
+def statistics_of(env: gym.Env) -> dict[tuple[int, str], str]:
+    """Users' attributes that are named like running statistics, by layer, as text to compare."""
     return {
-        f"{type(layer).__name__}.{name}": repr(getattr(value, "__dict__", value))
+        (id(layer), name): repr(getattr(value, "__dict__", value))
         for layer in layers_of(env)
+        if not type(layer).__module__.startswith("gymnasium.")
         for name, value in vars(layer).items()
-        if _STATISTIC.search(name) and not isinstance(layer, NormalizeReward)
+        if _STATISTIC.search(name)
     }
+
+
+class _Recorder(gym.Wrapper):
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.log: list[str] = []
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self.log.append(repr(result[:2]))
+        return result
+
+
+def drifting_statistic(
+    env: gym.Env, play: Callable[[], np.ndarray]
+) -> tuple[np.ndarray, str | None]:
+    """Call `play`, which gives rows of observations, a reward and two flags, on a spare `env`.
+
+    Also names a statistic, if there is one, that makes the same episode look different next time.
+    """
+    before, layers = statistics_of(env), layers_of(env)
+    holders = {layer for layer, _ in before}
+    beneath = {id(w): _Recorder(w.env) for w in layers[:-1] if id(w) in holders}
+    for layer in layers[:-1]:
+        layer.env = beneath.get(id(layer), layer.env)
+    first = play()
+    moved = [key for key, text in statistics_of(env).items() if text != before.get(key)]
+    if not moved:
+        return first, None
+    again = play()
+    if again.shape != first.shape:
+        return first, None
+    drifts = (again != first).any(0)
+    seen, paid = drifts[:-3].any(), drifts[-3] and not tap_of(env)
+    for layer, name in moved:
+        if layer in beneath:  # a wrapper is the cause if what reached it was the same both times
+            log = beneath[layer].log
+            guilty = (seen or paid) and log[: len(log) // 2] == log[len(log) // 2 :]
+        else:  # other rewards would mean another task, as in an env that works through a data set
+            guilty = seen and not drifts[-3:].any()
+        if guilty:
+            return first, name
+    return first, None
 
 
 def refusal(name: str, holder: str) -> InputError:
     return InputError(
-        f"{name} normalises its observations by running statistics ({holder}), which evaluation "
-        "and a loaded policy would lack; remove that, as normalize_observations does the same "
+        f"{name} normalises by running statistics ({holder}), which evaluation and a loaded policy "
+        "would lack; remove that, as normalize_observations and normalize_returns do the same "
         "inside the policy"
     )

@@ -13,12 +13,14 @@ from gymnasium.envs import classic_control, toy_text
 _STATELESS = (
     wrappers.ClipAction,
     wrappers.ClipReward,
+    wrappers.DtypeObservation,
     wrappers.FilterObservation,
     wrappers.FlattenObservation,
     wrappers.OrderEnforcing,
     wrappers.PassiveEnvChecker,
     wrappers.RescaleAction,
     wrappers.RescaleObservation,
+    wrappers.ReshapeObservation,
 )
 _ATTRIBUTES: dict[type, tuple[str, ...]] = {
     classic_control.AcrobotEnv: ("state",),
@@ -29,6 +31,7 @@ _ATTRIBUTES: dict[type, tuple[str, ...]] = {
     toy_text.CliffWalkingEnv: ("s",),
     toy_text.FrozenLakeEnv: ("s",),
     toy_text.TaxiEnv: ("s", "fickle_step"),
+    wrappers.TimeAwareObservation: ("timesteps",),
     wrappers.TimeLimit: ("_elapsed_steps",),
     **dict.fromkeys(_STATELESS, ()),
 }

@@ -67,11 +67,13 @@ class EpisodeBatch(VectorEnv):
         self.episodes: list[Any] = [None] * count
         self.observations: list[Any] = [None] * count
         self.earlier: list[deque[Any]] = [deque() for _ in range(count)]
+        self.unwatched: set[int] = set()  # envs whose episodes no hook is shown any more
         self._forget_sample()
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         if not options:
             self._forget_sample()
+            self.unwatched.clear()
         chosen = np.flatnonzero(options["reset_mask"]).tolist() if options else range(self.num_envs)
         firsts = []
         for index in chosen:
@@ -122,7 +124,7 @@ class EpisodeBatch(VectorEnv):
         config = self.runner.config
         for index, episode in enumerate(self.episodes):
             self.episodes[index] = episode.cut(config.episode_lookback_horizon)
-            if len(episode):
+            if len(episode) and index not in self.unwatched:
                 self.chunks[index].append(episode)
                 if "on_episode_end" in config.hooks:
                     self._keep(episode, self.earlier[index])
@@ -179,7 +181,8 @@ class EpisodeBatch(VectorEnv):
 
     def _end(self, index: int) -> None:
         self._call("on_episode_end", index, prev_episode_chunks=list(self.earlier[index]))
-        self.chunks[index].append(self.episodes[index])
+        if index not in self.unwatched:
+            self.chunks[index].append(self.episodes[index])
 
     def _keep(self, chunk: SingleAgentEpisode, earlier: deque[Any]) -> None:
         earlier.append(chunk)
@@ -195,6 +198,8 @@ class EpisodeBatch(VectorEnv):
         self.seen: list[list[Any]] = [[] for _ in self.envs]
 
     def _call(self, hook: str, index: int, **more: Any) -> None:
+        if index in self.unwatched:
+            return
         episode, module = self.episodes[index], self.runner.module
         self.hooks(hook, episode=episode, env=self.shown, env_index=index, rl_module=module, **more)
 
@@ -222,6 +227,11 @@ class EpisodeEvaluator(Evaluator):
         with Isolation(0):
             batch = EpisodeBatch(self.source, self.batch.envs[:1], runner, borrowed=True)
         yield Stepper(self.source, 1, batch)
+
+    def _retire(self, stepper: Stepper, env: int) -> None:
+        """Or custom metrics would favour the short episodes that it plays meanwhile."""
+        assert isinstance(stepper.envs, EpisodeBatch)
+        stepper.envs.unwatched.add(env)
 
     def _play(
         self, model: Policy, stepper: Stepper, seeds: list[int], quotas: np.ndarray, limit: int

@@ -142,6 +142,8 @@ class Evaluator:
         owed, kept, cut = quotas.copy(), [], []
         with Isolation(seeds[0], stepper.envs):
             stepper.reset(seeds[1:])
+            for env in np.flatnonzero(owed == 0).tolist():
+                self._retire(stepper, env)
             while owed.any():
                 with inference:
                     actions = act(torch.from_numpy(stepper.observations), *next(noises)).numpy()
@@ -155,7 +157,12 @@ class Evaluator:
                         owed[env] -= 1
                         kept.append((total, length))
                         cut += [env] * bool(stepper.cut[env])
+                        if not owed[env]:
+                            self._retire(stepper, env)
         return Score(*np.array(kept).T), cut
+
+    def _retire(self, stepper: Stepper, env: int) -> None:
+        """This env plays on with the others, but none of its further episodes counts."""
 
     def _noises(self, model: Policy, count: int, seed: int) -> Iterator[tuple[torch.Tensor, ...]]:
         """What `act` takes besides the observations, step by step."""

@@ -135,7 +135,7 @@ class _Brancher:
                 )
             for index, env in enumerate(members_of(self.envs), start):
                 env.unwrapped.np_random = np.random.default_rng([seed, index])
-            with Isolation(*seeding.seeds(seed, seeding.Stream.GLOBAL, start), self.envs):
+            with Isolation(seeding.seeds(seed, seeding.Stream.GLOBAL, start)[0], self.envs):
                 returns.append(self._branch(observations, first, depth, generator))
         point = torch.from_numpy(visited[depth][None]), torch.from_numpy(actions[depth])
         return self.agent.model.points(*point)[0].numpy(), np.concatenate(returns)
