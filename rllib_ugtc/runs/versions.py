@@ -7,12 +7,15 @@ from rllib_ugtc.settings.method import METHODS
 from rllib_ugtc.settings.schema import FORMAT_1_VALUES, applies
 
 FORMAT_VERSION = 2
+# Settings that format 1 had too, with another default.
+_FORMER_DEFAULTS = {"evaluation_max_episode_steps": 10_000}
 
 
 def format_1_values(method: object) -> dict[str, Any]:
-    """What runs of format 1 have for this method's settings that were added since."""
+    """What runs of format 1 have for this method's settings that are new, or have a new default."""
     parts = METHODS.get(str(method))
-    return {name: v for name, v in FORMAT_1_VALUES.items() if parts and applies(name, parts)}
+    values = _FORMER_DEFAULTS | FORMAT_1_VALUES
+    return {name: v for name, v in values.items() if parts and applies(name, parts)}
 
 
 def completed(saved: Mapping[str, Any]) -> dict[str, Any]:
