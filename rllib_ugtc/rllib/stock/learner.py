@@ -22,6 +22,7 @@ from rllib_ugtc.rllib.stock.module import CriticRLModule
 from rllib_ugtc.settings.kinds import value_at
 
 CRITIC_UPDATES = "critic_updates"  # in the state: each module's optimiser or chain
+MINIBATCH_SIZE = 256  # the critics', where PPO takes whole batches
 
 
 class CriticLearner(PPOTorchLearner):
@@ -48,9 +49,7 @@ class CriticLearner(PPOTorchLearner):
         module.set_discounts(self.config.gamma, self.config.lambda_)
         module.set_critic_state(self._from_all_learners(module.get_critic_state())[0])
         # Each learner takes a minibatch of PPO's size, as it does for the policy.
-        size = (config.minibatch_size or module.settings.minibatch_size) * (
-            config.num_learners or 1
-        )
+        size = (config.minibatch_size or MINIBATCH_SIZE) * (config.num_learners or 1)
         settings = module.settings.model_copy(
             update={"minibatch_size": size, "num_epochs": config.num_epochs}
         )

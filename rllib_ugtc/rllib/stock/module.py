@@ -55,7 +55,7 @@ class CriticRLModule(TorchRLModule, ValueFunctionAPI):
         model = CriticModel(spec)
         evidence = Evidence(model, settings.kept_samples) if settings.kept_samples else None
         # Not submodules: PPO's optimiser and DDP must not see them, and they stay on the CPU.
-        vars(self).update(critic_model=model, evidence=evidence)
+        self.__dict__.update(critic_model=model, evidence=evidence)
         self.critic_model: CriticModel
         self.evidence: Evidence | None
         self.beliefs: Beliefs | None = None  # made on demand; reset it when the evidence changes
