@@ -6,8 +6,11 @@ from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from rllib_ugtc.core.acceleration.ufuncs import call_numpy
 
 WARM_UP_CALLS = 2
 MAX_INPUT = 1 << 20  # numbers; past this, launches are no cost, and a copy of the input would be
@@ -115,7 +118,7 @@ def _tape_class() -> Any:
     try:
         kind = import_module(f"{__package__}.tape").Tape
         with torch.inference_mode():
-            tape = kind(lambda x: x.double().add_(1), [torch.zeros(2)])
+            tape = kind(lambda x: call_numpy(np.exp, x, x).double().add_(1), [torch.zeros(2)])
             tape.bind()
             tape.rehearse()
     except Exception as error:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_ugtc.core.acceleration.ufuncs import apply_ufunc_
+from rllib_ugtc.core.acceleration.ufuncs import call_numpy, viewable
 from rllib_ugtc.core.specs import Activation
 
 _ONEDNN = torch.backends.mkldnn.is_available()
@@ -88,9 +88,7 @@ def _dense(matrix: Tensor) -> Tensor:
 
 
 def _tanh_(x: Tensor) -> Tensor:
-    if _exporting(x) or x.requires_grad or not x.is_cpu or x.dtype != torch.float32:
-        return x.tanh_()
-    return apply_ufunc_(np.tanh, x)  # ten times as fast as torch's
+    return call_numpy(np.tanh, x, x) if viewable(x) else x.tanh_()  # ten times as fast
 
 
 class Nonlinearity(NamedTuple):

@@ -13,20 +13,20 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rllib_ugtc.core.acceleration.ufuncs import listening
 
 _ARITHMETIC = {"add", "sub", "mul", "div"}
+_UNSET = {"empty", "empty_like", "new_empty"}  # these only allocate
 
 
 class _Call(NamedTuple):
-    op: OpOverload | np.ufunc
+    op: Any  # an OpOverload, or a function of NumPy arrays
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     made: Any  # what it returned; once it is on a tape, the tensors that it allocated
@@ -42,6 +42,11 @@ class _Recorder(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first call would spend a second on importing it
+
+    def call_numpy(self, function: Callable[..., object], tensors: tuple[Tensor, ...]) -> None:
+        self.calls.append(_Call(function, tensors, {}, ()))
+        with _disable_current_modes():  # a replay calls it whole, with any torch inside it
+            function(*[tensor.numpy() for tensor in tensors])
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -59,8 +64,8 @@ class Tape[Result]:
 
     def __init__(self, step: Callable[..., Result], slots: list[Tensor]) -> None:
         recorder = _Recorder()
-        self._calls = calls = recorder.calls
-        with recorder, listening(lambda ufunc, x: calls.append(_Call(ufunc, (x,), {}, x))):
+        self._calls = recorder.calls
+        with recorder, listening(recorder.call_numpy):
             self.result = step(*slots)
 
     def bind(self) -> None:
@@ -70,7 +75,7 @@ class Tape[Result]:
         changed = (t for call in calls if not call.made for t in _written(call))
         self._state = {_home(t): _bytes(t) for t in changed if _home(t) not in made}
         calls = _share_memory(calls, kept=set(map(_home, _tensors(self.result))))
-        self._kernels = [_bind(*call) for call in calls]
+        self._kernels = [_bind(*call) for call in calls if call.op]
 
     def replay(self) -> None:
         for kernel in self._kernels:
@@ -95,17 +100,19 @@ class Tape[Result]:
 def _effects(calls: list[_Call]) -> Iterator[_Call]:
     """The calls that write to a tensor or allocate one. Views need no replay."""
     for call in calls:
-        if isinstance(call.op, np.ufunc) or call.op._schema.is_mutable:
+        if not isinstance(call.op, OpOverload) or call.op._schema.is_mutable:
             yield call._replace(made=())
         elif not (made := tuple(_tensors(call.made))):
             raise RuntimeError(f"a step on tape must not read a tensor's value, as {call.op} does")
+        elif call.op.overloadpacket.__name__ in _UNSET:
+            yield _Call(None, (), {}, made)
         elif _home(made[0]) not in map(_home, _tensors(call.args)):
             yield call._replace(made=made)
 
 
 def _written(call: _Call) -> Iterator[Tensor]:
-    if isinstance(call.op, np.ufunc):
-        return _tensors(call.args)
+    if not isinstance(call.op, OpOverload):
+        return _tensors(call.args[-1])
     arguments = call.op._schema.arguments
     given = dict(zip((a.name for a in arguments), call.args, strict=False)) | call.kwargs
     return _tensors([given.get(a.name) for a in arguments if a.is_write])
@@ -156,8 +163,8 @@ def _share_memory(calls: list[_Call], kept: set[int]) -> list[_Call]:
 
 def _bind(op: Any, args: Any, kwargs: Any, made: tuple[Tensor, ...]) -> Callable[[], Any]:
     """The call, through torch's quickest door, writing to the tensors that it `made`."""
-    if isinstance(op, np.ufunc):
-        return partial(op, array := args[0].numpy(), array)
+    if not isinstance(op, OpOverload):
+        return partial(op, *[tensor.numpy() for tensor in args])
     name = op.overloadpacket.__name__
     if name.rstrip("_") in _ARITHMETIC and not isinstance(args[1], Tensor):
         args = args[0], torch.tensor(args[1], dtype=torch.result_type(*args))

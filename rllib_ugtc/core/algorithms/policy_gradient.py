@@ -122,11 +122,11 @@ class PolicyGradient(Trainer):
         orders = torch.stack(drawn).to(self.device, non_blocking=True)
         if region:
             advantages, _, actions, *_ = self._columns.T.split_with_sizes(self._rows)
-            region.begin(self._inputs.T, actions, advantages[0], orders[0], rates.entropy_coeff)
+            region.begin(self._inputs.T, actions, advantages[0], rates.entropy_coeff)
         for order in orders:
-            for minibatch in order.split(spec.minibatch_size or count):
+            for minibatch in (minibatches := order.split(spec.minibatch_size or count)):
                 last = self._take_step(minibatch)
-            if region and region.exceeded(last.log_ratio):
+            if region and region.exceeded(last.log_ratio, order, len(minibatches)):
                 break
         if region:
             region.end()

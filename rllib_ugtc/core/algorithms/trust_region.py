@@ -14,12 +14,12 @@ from rllib_ugtc.core.algorithms.losses import approximate_kl
 from rllib_ugtc.core.distributions.gaussian import Gaussian
 from rllib_ugtc.core.models.actor_critic import Model
 from rllib_ugtc.core.networks.flat import Flat
-from rllib_ugtc.core.networks.protocol import chunks
 
 MARGIN = 1.5  # the limit is this times the target, as in Stable-Baselines3
 MEASURED_STEPS = 512
-NOISE_STEPS = 2048
+NOISE_STEPS = 2048  # or up to twice as many
 FORGETTING = 6  # a variance falls as the width to the power 2, and its history must fall faster
+MANY_STEPS = 4
 BACKTRACKS = 30
 SHRINK, GROW, LEAST_SCALE = 0.5, 1.25, 1e-6
 # The slope of standardised advantages in a log width that counts as clear: a floor, and so many
@@ -40,78 +40,82 @@ class TrustRegion(nn.Module):
         self.actor, self.target, self.parallel = actor, target, parallel
         self.register_buffer("step_scale", torch.ones((), dtype=torch.float64))
 
-    def begin(
-        self, inputs: Tensor, actions: Tensor, advantages: Tensor, order: Tensor, bonus: float
-    ) -> None:
-        """Steps are the last axis, `order` is a random one of them, and `bonus` the entropy's."""
-        rows = order[:NOISE_STEPS]
-        self._change = self._narrowing(inputs[:, rows], actions[:, rows], advantages[rows], bonus)
-        rows = order[:MEASURED_STEPS]
-        self._inputs, self._actions = inputs[:, rows], actions[:, rows]
-        # Only the weights' move counts: no step size undoes that of the normalisers or of BatchNorm.
-        encoder = self.model.encoder
-        self._statistics = (
-            {k: v.clone() for k, v in encoder.module.named_buffers()} if encoder else {}
+    def begin(self, inputs: Tensor, actions: Tensor, advantages: Tensor, bonus: float) -> None:
+        """Steps are the last axis, and `bonus` is the entropy's weight."""
+        self._inputs, self._actions = inputs, actions
+        self._change = self._narrowing(advantages, bonus)
+        self._start, self._steps, self._hint, self._stopped = (
+            self.actor.values.clone(),
+            0,
+            0.0,
+            False,
         )
-        self._log_probs = self._measured_log_probs()
-        self._start, self._stopped = self.actor.values.clone(), False
+        self._reference: tuple[Tensor, Tensor] | None = None
 
-    def exceeded(self, log_ratio: Tensor) -> bool:
-        """The last minibatch's ratios are a free hint, but they hold any dropout's noise too."""
-        limit = MARGIN * self.target
-        self._stopped = self._mean(approximate_kl(log_ratio)) > limit and self.kl() > limit
+    def exceeded(self, log_ratio: Tensor, order: Tensor, steps: int) -> bool:
+        """After an epoch of so many `steps`, over the rollout in this `order`.
+
+        The last minibatch's ratios are a free hint, but they hold any dropout's noise too.
+        """
+        self._order, self._steps = order, self._steps + steps
+        self._hint = self._mean(approximate_kl(log_ratio))
+        self._stopped = self._hint > MARGIN * self.target and self.kl() > MARGIN * self.target
         return self._stopped
 
     def end(self) -> None:
         """Halve the actor's move until it is within the limit (a backtracking line search, as in
         TRPO), and adapt the next update's step size (as Heess et al., 2017, adapt a penalty)."""
-        halvings = 0
-        while not (kl := self.kl()) <= MARGIN * self.target and halvings < BACKTRACKS:
+        # The hint misses only the last step, which among many is a small part of the move.
+        calm = self._steps >= MANY_STEPS and self._hint < self.target / MARGIN
+        kl, halvings = self._hint if calm else self.kl(), 0
+        while not kl <= MARGIN * self.target and halvings < BACKTRACKS:
             self.actor.values.lerp_(self._start, 0.5)
-            halvings += 1
-        factor = SHRINK ** max(halvings, self._stopped) if halvings or self._stopped else 1.0
-        if factor == 1 and kl < self.target / MARGIN:
-            factor = GROW
-        self.step_scale.mul_(factor).clamp_(LEAST_SCALE, 1)
+            kl, halvings = self.kl(), halvings + 1
+        factor = GROW if kl < self.target / MARGIN else 1.0
+        if halvings or self._stopped:
+            factor = SHRINK ** max(halvings, 1)
+        self.step_scale.fill_(min(max(factor * float(self.step_scale), LEAST_SCALE), 1))
         if self._change is not None:
             self.model.distribution.log_std.add_(self._change[:, None])
             # Returns under the wider noise would keep the critics' unit far too coarse.
             self.model.returns.count.mul_((FORGETTING * self._change.min()).exp())
 
-    def _narrowing(
-        self, inputs: Tensor, actions: Tensor, advantages: Tensor, bonus: float
-    ) -> Tensor | None:
+    def _narrowing(self, advantages: Tensor, bonus: float) -> Tensor | None:
         """The change in each log width where the noise is clearly what costs reward: a natural
         gradient step (as in xNES), up to the target. Adam would take thousands of steps to
         cross from bounds of ±1,000 to useful actions near 1."""
         distribution = self.model.distribution
         if not isinstance(distribution, Gaussian) or len(advantages) < 2:
             return None
-        pieces = zip(chunks(inputs), chunks(actions), strict=True)
-        squares = torch.cat(
-            [distribution.squared_noise(*self.model.policy(x), a) for x, a in pieces], 1
-        )
-        terms = (squares - 1) * (advantages - advantages.mean()) / (advantages.std() + 1e-30)
+        rows = slice(None, None, len(advantages) // NOISE_STEPS | 1)  # odd, to meet every env
+        outputs, latent = self.model.policy(self._inputs[:, rows])
+        squares = distribution.squared_noise(outputs, latent, self._actions[:, rows])
+        deviation, mean = torch.std_mean(advantages := advantages[rows])
+        terms = ((squares - 1) * ((advantages - mean) / (deviation + 1e-30))).add_(bonus)
         # Each width by itself, and all together, as among many each has little effect.
-        own, common = _clear_slope(terms + bonus), _clear_slope((terms + bonus).sum(0))
-        change = GAIN * own.minimum(common)
+        slopes = _clear_slope(torch.cat([terms, terms.sum(0, keepdim=True)]))
+        change = GAIN * slopes[:-1].minimum(slopes[-1])
         # A change d of a log width is a divergence of about d^2.
         return change / (change.norm() / math.sqrt(self.target)).clamp_min(1)
 
     def kl(self) -> float:
-        return self._mean(approximate_kl(self._measured_log_probs() - self._log_probs))
+        """Of the weights' move alone: no step size undoes a normaliser's, or BatchNorm's."""
+        if self._reference is None or self.model.encoder:
+            rows, moved = self._order[:MEASURED_STEPS], self.actor.values.clone()
+            self.actor.values.copy_(self._start)
+            self._reference = rows, self._log_probs(rows)
+            self.actor.values.copy_(moved)
+        rows, before = self._reference
+        return self._mean(approximate_kl(self._log_probs(rows) - before))
 
-    def _measured_log_probs(self) -> Tensor:
-        model, features = self.model, self._inputs
-        if model.encoder:
-            features = model.encoder.predict_with(self._statistics, features)
-        outputs, latent, _ = model.actor.forward(features)
-        return model.distribution.log_prob(outputs[0], latent[0], self._actions)[0]
+    def _log_probs(self, rows: Tensor) -> Tensor:
+        outputs, latent = self.model.policy(self._inputs[:, rows])
+        return self.model.distribution.log_prob(outputs, latent, self._actions[:, rows])[0]
 
     def _mean(self, values: Tensor) -> float:
         """The same number on every learner, so that they all decide alike."""
-        self.parallel.sum_(mean := values.mean() / self.parallel.size)
-        return float(mean)
+        self.parallel.sum_(mean := values.mean())
+        return float(mean) / self.parallel.size
 
 
 def _clear_slope(terms: Tensor) -> Tensor:

@@ -1,8 +1,10 @@
 """Running standardisation of observations and of returns."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rllib_ugtc.core.acceleration.ufuncs import call_numpy, viewable
 from rllib_ugtc.core.specs import Outliers
 
 CLIP = 10.0
@@ -97,12 +99,41 @@ class ObservationNormalizer(Normalizer):
         if not self.enabled:
             return observations.float()
         shift, scale = statistics or (self.shift, self.scale)
-        standardized = (self.raw(observations) - shift).float().div_(scale)
-        return standardized.clamp_(-CLIP, CLIP) if self.clips else compress_(standardized)
+        if self.clips:
+            return (observations.float() - shift).div_(scale).clamp_(-CLIP, CLIP)
+        if not viewable(observations):
+            return compress_((observations - shift).float().div_(scale))
+        shape = (
+            np.broadcast_shapes(observations.shape, shift.shape)
+            if statistics
+            else observations.shape
+        )
+        standardized = torch.empty(shape, dtype=torch.float32)
+        return call_numpy(_standardize, observations, shift, scale, standardized)
 
     def _counted(self, batch: Tensor) -> Tensor:
         batch = self.raw(batch).double()
-        return batch if self.clips else winsorize(batch, self.mean, self.variance.sqrt())
+        if self.clips:
+            return batch
+        if not viewable(batch):
+            return winsorize(batch, self.mean, self.variance.sqrt())
+        return call_numpy(_winsorize, batch, self.mean, self.variance, torch.empty_like(batch))
+
+
+# These two go through NumPy, where a taped step can skip what hardly any batch needs.
+def _standardize(x: np.ndarray, shift: np.ndarray, scale: np.ndarray, out: np.ndarray) -> None:
+    np.subtract(x, shift, out)
+    np.divide(out, scale, out)
+    if out.size and np.maximum.reduce(np.abs(out), None) > LINEAR_RANGE:
+        far = np.abs(out) > LINEAR_RANGE
+        out[far] = compress_(torch.from_numpy(out[far])).numpy()
+
+
+def _winsorize(x: np.ndarray, mean: np.ndarray, variance: np.ndarray, out: np.ndarray) -> None:
+    np.square(np.subtract(x, mean, out), out)
+    if (out > FENCE**2 * variance).any():
+        x = winsorize(*map(torch.from_numpy, (x, mean, np.sqrt(variance)))).numpy()
+    np.copyto(out, x)
 
 
 def compress_(x: Tensor) -> Tensor:
