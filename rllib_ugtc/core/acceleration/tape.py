@@ -13,15 +13,17 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from rllib_ugtc.core.acceleration.ufuncs import listening
+from rllib_ugtc.core.acceleration.ufuncs import listening, viewable
 
-_ARITHMETIC = {"add", "sub", "mul", "div"}
+_ARITHMETIC = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
+SMALL = 2048  # numbers
 _UNSET = {"empty", "empty_like", "new_empty"}  # these only allocate
 
 
@@ -77,6 +79,7 @@ class Tape[Result]:
         calls = _share_memory(calls, kept=set(map(_home, _tensors(self.result))))
         self._kernels = [_bind(*call) for call in calls if call.op]
 
+    @np.errstate(all="ignore")  # as in torch
     def replay(self) -> None:
         for kernel in self._kernels:
             kernel()
@@ -168,6 +171,8 @@ def _bind(op: Any, args: Any, kwargs: Any, made: tuple[Tensor, ...]) -> Callable
     name = op.overloadpacket.__name__
     if name.rstrip("_") in _ARITHMETIC and not isinstance(args[1], Tensor):
         args = args[0], torch.tensor(args[1], dtype=torch.result_type(*args))
+    if kernel := _in_numpy(name, args, kwargs, made):
+        return kernel
     if name in ("_to_copy", "clone"):
         return partial(made[0].copy_, args[0])
     if made:
@@ -180,6 +185,22 @@ def _bind(op: Any, args: Any, kwargs: Any, made: tuple[Tensor, ...]) -> Callable
     if name.endswith("_") and hasattr(Tensor, name):
         return partial(getattr(Tensor, name), *args, **kwargs)
     return partial(op._op, *args, **kwargs)
+
+
+def _in_numpy(name: str, args: Any, kwargs: Any, made: Any) -> Callable[[], Any] | None:
+    """Copies and the four operations round alike in NumPy, whose calls cost a third as much."""
+    ufunc = None if kwargs or len(args) != 2 else _ARITHMETIC.get(name.rstrip("_"))
+    if not ufunc and name not in ("copy_", "clone", "_to_copy"):
+        return None
+    out = made[0] if made else args[0]
+    sources = args if ufunc else [args[1] if name == "copy_" else args[0]]
+    floats = (torch.float32, torch.float64)
+    if out.numel() > SMALL or not all(viewable(t) and t.dtype in floats for t in (out, *sources)):
+        return None
+    if not ufunc:
+        return partial(np.copyto, out.numpy(), sources[0].numpy())
+    alike = all(t.dtype == out.dtype for t in sources)
+    return partial(ufunc, *(t.numpy() for t in (*sources, out))) if alike else None
 
 
 def _outs(op: OpOverload) -> list[str]:

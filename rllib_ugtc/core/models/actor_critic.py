@@ -24,7 +24,11 @@ class Model(Policy, StateValues):
         self._add_critics(generator)
 
     def log_probs(self, rollout: Rollout) -> Tensor:
-        inputs = self.inputs(rollout.observations[:-1].flatten(0, 1))
-        pieces = zip(chunks(inputs), chunks(rollout.actions.flatten(0, 1).T), strict=True)
-        logs = [self.distribution.log_prob(*self.policy(x), actions)[0] for x, actions in pieces]
-        return torch.cat(logs).view_as(rollout.steps.rewards)
+        with torch.inference_mode():
+            logs = self._graphed(self._log_probs)(rollout.observations[:-1], rollout.actions)
+        return logs.view_as(rollout.steps.rewards).clone()
+
+    def _log_probs(self, observations: Tensor, actions: Tensor) -> Tensor:
+        inputs = self.inputs(observations.flatten(0, 1))
+        pieces = zip(chunks(inputs), chunks(actions.flatten(0, 1).T), strict=True)
+        return torch.cat([self.distribution.log_prob(*self.policy(x), a)[0] for x, a in pieces])

@@ -1,6 +1,7 @@
 """A model that acts: an actor, and a distribution over actions."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ class Policy(ValueModel):
         self.distribution = distribution
         sizes = (self.encoded_size, *spec.fcnet_hiddens, distribution.size)
         self.actor = StackedMLP(1, sizes, spec.fcnet_activation, 0.01, generator)
-        self._acting: tuple[int, Callable[..., Tensor]] | None = None
+        self._graphs: dict[tuple[str, int], Graphed[Any]] = {}
 
     def policy(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The actor's outputs and its last hidden layer, which together fix the distribution."""
@@ -39,7 +40,10 @@ class Policy(ValueModel):
 
     def acting(self) -> Callable[..., Tensor]:
         """`act`, for many calls in a row. Each overwrites the result of the one before."""
-        place = self.actor.layers[0][0].data_ptr()  # a trainer moves the weights
-        if self._acting is None or self._acting[0] != place:
-            self._acting = place, Graphed(self.act, enabled=self.encoder is None)
-        return self._acting[1]
+        return self._graphed(self.act)
+
+    def _graphed[Result](self, method: Callable[..., Result]) -> Graphed[Result]:
+        key = method.__name__, self.actor.layers[0][0].data_ptr()  # a trainer moves the weights
+        if key not in self._graphs:
+            self._graphs[key] = Graphed(method, enabled=self.encoder is None)
+        return self._graphs[key]
