@@ -51,6 +51,8 @@ class Stepper:
     def __init__(self, source: EnvSource, count: int, envs: VectorEnv | None = None) -> None:
         """`envs` takes the place of the source's own batch."""
         self.name, self.count = source.name, count
+        wrapped = source.wrappers or getattr(source.maker, "additional_wrappers", ())
+        self.known_code = source.known_independent and not wrapped  # a wrapper may hold a function
         self.envs = envs or source.batch(count)
         try:
             self.observation_codec = ObservationCodec(describe(self.envs.single_observation_space))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -30,6 +31,7 @@ class Collector:
         """`revised_rewards` is called after each rollout, for the rewards [T, N] to learn from."""
         self.stepper, self.settings, self.worker = stepper, settings, worker
         self.revised_rewards = revised_rewards
+        self.runs_users_code = revised_rewards is not None or not stepper.known_code
         self.carried = np.zeros(stepper.count)  # each episode's rewards so far, discounted
         self.started = False
         self._saved: Arrays = {}  # where the next start leads
@@ -50,8 +52,10 @@ class Collector:
 
         generator = seeding.generator(settings.seed, seeding.Stream.ACTIONS, self.worker, iteration)
         act = model.acting()
-        inference = torch.inference_mode()  # for the policy alone: an env may need autograd
-        with self._isolation:
+        # An env may need autograd and the global generators. Where none is known to, that saves 5%.
+        guarded = self.runs_users_code or model.encoder is not None
+        inference = torch.inference_mode() if guarded else nullcontext()
+        with self._isolation if guarded else torch.inference_mode():
             for t, noise in enumerate(model.distribution.noise(length, count, generator)):
                 observations[t] = stepper.observations
                 with inference:
