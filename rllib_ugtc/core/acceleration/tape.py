@@ -79,7 +79,6 @@ class Tape[Result]:
         calls = _share_memory(calls, kept=set(map(_home, _tensors(self.result))))
         self._kernels = [_bind(*call) for call in calls if call.op]
 
-    @np.errstate(all="ignore")  # as in torch
     def replay(self) -> None:
         for kernel in self._kernels:
             kernel()

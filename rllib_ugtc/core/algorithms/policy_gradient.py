@@ -121,8 +121,8 @@ class PolicyGradient(Trainer):
         drawn = [torch.randperm(count, generator=generator) for _ in range(spec.num_epochs)]
         orders = torch.stack(drawn).to(self.device, non_blocking=True)
         if region:
-            advantages, _, actions, *_ = self._columns.T.split_with_sizes(self._rows)
-            region.begin(self._inputs.T, actions, advantages[0], rates.entropy_coeff)
+            advantages, log_probs, actions, *_ = self._columns.T.split_with_sizes(self._rows)
+            region.begin(self._inputs.T, actions, advantages[0], log_probs[0], rates.entropy_coeff)
         for order in orders:
             for minibatch in (minibatches := order.split(spec.minibatch_size or count)):
                 last = self._take_step(minibatch)

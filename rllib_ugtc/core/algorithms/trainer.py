@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -63,6 +64,7 @@ class Trainer(nn.Module):
             )
 
     @torch.inference_mode()
+    @np.errstate(all="ignore")  # a tape calls NumPy, and `_check_finite` tells of any overflow
     def update(self, rollout: Rollout, rates: Rates, iteration: int) -> Diagnostics:
         """Learn from one rollout. All randomness follows from the seed and `iteration`."""
         self._remember()

@@ -40,10 +40,12 @@ class TrustRegion(nn.Module):
         self.actor, self.target, self.parallel = actor, target, parallel
         self.register_buffer("step_scale", torch.ones((), dtype=torch.float64))
 
-    def begin(self, inputs: Tensor, actions: Tensor, advantages: Tensor, bonus: float) -> None:
+    def begin(
+        self, inputs: Tensor, actions: Tensor, advantages: Tensor, log_probs: Tensor, bonus: float
+    ) -> None:
         """Steps are the last axis, and `bonus` is the entropy's weight."""
         self._inputs, self._actions = inputs, actions
-        self._change = self._narrowing(advantages, bonus)
+        self._change = self._narrowing(advantages, log_probs, bonus)
         self._start, self._steps, self._hint, self._stopped = (
             self.actor.values.clone(),
             0,
@@ -58,7 +60,7 @@ class TrustRegion(nn.Module):
         The last minibatch's ratios are a free hint, but they hold any dropout's noise too.
         """
         self._order, self._steps = order, self._steps + steps
-        self._hint = self._mean(approximate_kl(log_ratio))
+        self._hint = self._mean(approximate_kl(log_ratio[..., :MEASURED_STEPS]))
         self._stopped = self._hint > MARGIN * self.target and self.kl() > MARGIN * self.target
         return self._stopped
 
@@ -80,18 +82,22 @@ class TrustRegion(nn.Module):
             # Returns under the wider noise would keep the critics' unit far too coarse.
             self.model.returns.count.mul_((FORGETTING * self._change.min()).exp())
 
-    def _narrowing(self, advantages: Tensor, bonus: float) -> Tensor | None:
+    def _narrowing(self, advantages: Tensor, log_probs: Tensor, bonus: float) -> Tensor | None:
         """The change in each log width where the noise is clearly what costs reward: a natural
         gradient step (as in xNES), up to the target. Adam would take thousands of steps to
         cross from bounds of ±1,000 to useful actions near 1."""
         distribution = self.model.distribution
         if not isinstance(distribution, Gaussian) or len(advantages) < 2:
             return None
+        deviation, mean = torch.std_mean(advantages)
+        advantages = (advantages - mean).div_(deviation + 1e-30)
+        # A log-probability is minus half the squared noise, so the common slope needs no pass.
+        if -2 * self._mean(advantages * log_probs) > -CLEAR_SLOPE:
+            return None
         rows = slice(None, None, len(advantages) // NOISE_STEPS | 1)  # odd, to meet every env
         outputs, latent = self.model.policy(self._inputs[:, rows])
         squares = distribution.squared_noise(outputs, latent, self._actions[:, rows])
-        deviation, mean = torch.std_mean(advantages := advantages[rows])
-        terms = ((squares - 1) * ((advantages - mean) / (deviation + 1e-30))).add_(bonus)
+        terms = ((squares - 1) * advantages[rows]).add_(bonus)
         # Each width by itself, and all together, as among many each has little effect.
         slopes = _clear_slope(torch.cat([terms, terms.sum(0, keepdim=True)]))
         change = GAIN * slopes[:-1].minimum(slopes[-1])

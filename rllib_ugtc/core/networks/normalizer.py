@@ -1,5 +1,8 @@
 """Running standardisation of observations and of returns."""
 
+from types import ModuleType
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -102,7 +105,7 @@ class ObservationNormalizer(Normalizer):
         if self.clips:
             return (observations.float() - shift).div_(scale).clamp_(-CLIP, CLIP)
         if not viewable(observations):
-            return compress_((observations - shift).float().div_(scale))
+            return compress((observations - shift).float().div_(scale))
         shape = (
             np.broadcast_shapes(observations.shape, shift.shape)
             if statistics
@@ -124,9 +127,10 @@ class ObservationNormalizer(Normalizer):
 def _standardize(x: np.ndarray, shift: np.ndarray, scale: np.ndarray, out: np.ndarray) -> None:
     np.subtract(x, shift, out)
     np.divide(out, scale, out)
-    if out.size and np.maximum.reduce(np.abs(out), None) > LINEAR_RANGE:
-        far = np.abs(out) > LINEAR_RANGE
-        out[far] = compress_(torch.from_numpy(out[far])).numpy()
+    sizes = np.abs(out)
+    if out.size and np.maximum.reduce(sizes, None) > LINEAR_RANGE:
+        far = np.flatnonzero(sizes > LINEAR_RANGE)
+        out.put(far, compress(out.take(far), np))
 
 
 def _winsorize(x: np.ndarray, mean: np.ndarray, variance: np.ndarray, out: np.ndarray) -> None:
@@ -136,10 +140,10 @@ def _winsorize(x: np.ndarray, mean: np.ndarray, variance: np.ndarray, out: np.nd
     np.copyto(out, x)
 
 
-def compress_(x: Tensor) -> Tensor:
+def compress(x: Any, library: ModuleType = torch) -> Any:
     """The identity within ±LINEAR_RANGE, and logarithmic beyond: 20 becomes 8.4, and 1e9 26."""
-    inner = x.clamp(-LINEAR_RANGE, LINEAR_RANGE)
-    return x.sub_(inner).clamp_(-1e18, 1e18).asinh_().add_(inner)
+    inner = x.clip(-LINEAR_RANGE, LINEAR_RANGE)
+    return inner + library.asinh((x - inner).clip(-1e18, 1e18))
 
 
 def winsorize(batch: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
