@@ -1,7 +1,7 @@
 r"""Run folders that earlier releases wrote, which must go on working.
 
 They are zipped, as a ledger is mostly zeros. Never make them again: a new format version gets a
-folder of its own. Those of version 1 were made in tests/fixtures/format_1 by
+folder of its own. Each version's were made in tests/fixtures/format_N by
 
     small="--steps 256 --no-preset --set num_envs_per_env_runner=2 --set rollout_fragment_length=16
       --set fcnet_hiddens=8 --set ugtc_hiddens=8 --set pool_size=8 --set minibatch_size=16

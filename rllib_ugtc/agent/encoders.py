@@ -135,8 +135,8 @@ class EncoderFactory:
             inspect.signature(self.kind).bind(space, **config)
         except TypeError as error:
             raise InputError(
-                f"encoder={self.name} is built as Class(observation_space, **encoder_config), which "
-                f"fails with encoder_config={config}: {error}"
+                f"encoder={self.name} is built as Class(observation_space, **encoder_config), "
+                f"which fails with encoder_config={config}: {error}"
             ) from None
         return self.kind(space, **config)
 
@@ -154,8 +154,8 @@ class EncoderFactory:
             fits = isinstance(result, Tensor) and result.dtype == torch.float32
             if not (fits and result.ndim == 2 and len(result) == batch and result.numel()):
                 raise InputError(
-                    f"encoder={self.name} returns {_outline(result)} for {_outline(given)}; it must "
-                    f"return float32 [{batch}, features]"
+                    f"encoder={self.name} returns {_outline(result)} for {_outline(given)}; "
+                    f"it must return float32 [{batch}, features]"
                 )
             sizes.add(result.shape[1])
         if len(sizes) > 1:
