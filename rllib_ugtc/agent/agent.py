@@ -61,6 +61,7 @@ class Agent:
             settings,
             continuous_inputs=encoders.standardized if encoders else codec.continuous,
             build_encoder=encoders,
+            bounded_actions=not self.action_codec.choices and self.action_codec.bounded,
             action_size=self.action_codec.size,
             action_choices=self.action_codec.choices,
             ugtc=pick(GateSpec, settings) if settings.parts.ugtc else None,

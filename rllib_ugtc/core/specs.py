@@ -83,6 +83,7 @@ class ModelSpec:
     observation_outliers: Outliers = "compress"
     # Gives an `Encoder`; each number stands for other initial weights.
     build_encoder: Callable[[int], Any] | None = None
+    bounded_actions: bool = False  # whether the env clips continuous actions at ±1
 
 
 @dataclass(frozen=True, kw_only=True)

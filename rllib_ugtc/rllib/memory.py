@@ -17,7 +17,7 @@ BYTES_PER_FEATURE, BYTES_PER_STEP = 28, 128
 
 class _Need(NamedTuple):
     setting: str
-    count: int  # of the setting's units
+    units: int  # of the setting
     each: int  # bytes
 
 
@@ -43,8 +43,8 @@ def check_memory(settings: Settings, model: Policy, device: torch.device) -> Non
         else psutil.virtual_memory().available
     )
     needs = list(_needs(settings, model))
-    if sum(need.count * need.each for need in needs) > free:
-        name, count, each = max(needs, key=lambda need: need.count * need.each)
+    if sum(need.units * need.each for need in needs) > free:
+        name, count, each = max(needs, key=lambda need: need.units * need.each)
         fitting = free // each // 2
         mend = (
             f"lower it to {fitting:,} or less" if fitting else "use fewer envs or smaller networks"

@@ -63,7 +63,7 @@ class UGTCRLModule(TorchRLModule):
     def get_ctor_args_and_kwargs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """What a saved module is rebuilt from. It needs no env, whose arguments may be secret."""
         arguments, keywords = super().get_ctor_args_and_kwargs()
-        settings = dict(self.agent.settings, env_config={}, wrappers=())
+        settings: dict[str, Any] = dict(self.agent.settings, env_config={}, wrappers=())
         return arguments, keywords | {"model_config": {"settings": settings}}
 
     def save_for_rllib(self, checkpoint: Path) -> None:

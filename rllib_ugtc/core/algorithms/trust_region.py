@@ -14,6 +14,7 @@ from rllib_ugtc.core.algorithms.losses import approximate_kl
 from rllib_ugtc.core.distributions.gaussian import Gaussian
 from rllib_ugtc.core.models.actor_critic import Model
 from rllib_ugtc.core.networks.flat import Flat
+from rllib_ugtc.core.networks.protocol import chunks
 
 MARGIN = 1.5  # the limit is this times the target, as in Stable-Baselines3
 MEASURED_STEPS = 512
@@ -77,10 +78,21 @@ class TrustRegion(nn.Module):
         if halvings or self._stopped:
             factor = SHRINK ** max(halvings, 1)
         self.step_scale.fill_(min(max(factor * float(self.step_scale), LEAST_SCALE), 1))
+        if self.model.spec.bounded_actions:
+            self._return_to_bounds()
         if self._change is not None:
-            self.model.distribution.log_std.add_(self._change[:, None])
+            self.model.distribution.get_parameter("log_std").add_(self._change[:, None])
             # Returns under the wider noise would keep the critics' unit far too coarse.
             self.model.returns.count.mul_((FORGETTING * self._change.min()).exp())
+
+    def _return_to_bounds(self) -> None:
+        """Move an action's mean back to a bound that it has passed in every state. That changes no
+        most likely action, and out there all draws are clipped alike, so nothing is learned."""
+        if max(map(abs, self._actions.mean(1).tolist())) > 1:
+            means = torch.cat([self.model.policy(x)[0] for x in chunks(self._inputs)], 1)
+            excess = (means.amin(1) - 1).clamp_min_(0) + (means.amax(1) + 1).clamp_max_(0)
+            _, output_bias = self.model.actor.layers[-1]
+            output_bias.sub_(excess[:, None])
 
     def _narrowing(self, advantages: Tensor, log_probs: Tensor, bonus: float) -> Tensor | None:
         """The change in each log width where the noise is clearly what costs reward: a natural

@@ -55,8 +55,8 @@ class Pool(nn.Module):
         network, chains = model.value_networks()
         for kept, live in zip(self.networks.parameters(), network.parameters(), strict=True):
             kept[place] = live[chains[place % len(chains)]]
-        for kept, now in zip(self.encoders.buffers(), _changing(model).values(), strict=True):
-            kept[place] = now.detach()
+        for rows, now in zip(self.encoders.buffers(), _changing(model).values(), strict=True):
+            rows[place] = now.detach()
         self.drawn_at[place] = iteration
         features = len(model.observations.shift)  # any actions follow, and need no scaling
         self.input_shift[place, :features, 0] = model.observations.shift
