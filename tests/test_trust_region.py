@@ -46,3 +46,13 @@ def test_runaway_noise_is_blamed_on_the_entropy_bonus():
     settings = {"entropy_coeff": 100, "lr": 1.0, "target_kl": None, "clip_param": None}
     with pytest.raises(FloatingPointError, match="lower entropy_coeff"), torch.no_grad():
         weights_after(200, "ppo", "Pendulum-v1", **settings)
+
+
+@pytest.mark.parametrize("side", [-1, 1])
+def test_a_mean_beyond_a_bound_in_every_state_comes_back_to_it(side):
+    with trained(0, "ppo", "Pendulum-v1", lr=0.0, log_std_init=-2) as algorithm:
+        _, bias = algorithm.get_module().model.actor.layers[-1]
+        bias.fill_(5 * side)
+        algorithm.train()
+        assert float(bias) == pytest.approx(side, abs=0.05)
+        assert algorithm.agent().act([1, 0, 0]) == pytest.approx(2 * side, abs=0.1)

@@ -39,7 +39,7 @@ class Agent:
 
     def __init__(self, settings: Settings, observations: Description, actions: Description) -> None:
         self.settings = settings
-        self.evidence: checkpoint.Arrays | None = None  # the pool and the ledger
+        self.evidence: checkpoint.Arrays | None = None  # the pool and the return table
         self.observation_codec = ObservationCodec(observations)
         self.action_codec = ActionCodec(actions)
         if settings.use_sde and self.action_codec.choices:

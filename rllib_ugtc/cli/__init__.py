@@ -34,9 +34,9 @@ Env = Annotated[
 
 def _changes(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
     """The settings of `--set`, and of those options that were given."""
-    from rllib_ugtc.cli.training import _assignment
+    from rllib_ugtc.cli.training import assignment
 
-    typed = dict(map(_assignment, assignments or []))
+    typed = dict(map(assignment, assignments or []))
     return typed | {name: value for name, value in flags.items() if value}
 
 

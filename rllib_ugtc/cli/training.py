@@ -35,7 +35,7 @@ def train(
     preset: bool,
 ) -> None:
     from_file = read_config(file) if file else {}
-    typed = merged(*(dict([_assignment(text)]) for text in assignments))
+    typed = merged(*(dict([assignment(text)]) for text in assignments))
     for name, value in flags.items():
         if value is not None and typed.setdefault(name, value) is not value:
             raise InputError(f"{name} is given both by --set and as {value!r}; keep one of them")
@@ -63,7 +63,7 @@ def resume(run: Path, steps: str | None, env: str | None = None) -> None:
     _run(settings, run, resume=True)
 
 
-def _assignment(text: str) -> tuple[str, Any]:
+def assignment(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals or not value.strip():
         raise InputError(f"--set {text} is not of the form KEY=VALUE, as in --set lr=3e-4")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rllib_ugtc.core.advantages.estimators import (
-    Estimate,
+    AdvantageEstimate,
     Transitions,
     blend,
     controlled_gate,
@@ -62,11 +62,11 @@ class Critics(nn.Module):
         gamma: float,
         unit: Tensor | float = 1.0,
         generator: torch.Generator | None = None,
-    ) -> Estimate:
+    ) -> AdvantageEstimate:
         """From values [critics, T, N] in reward units. `unit` is the return normaliser's scale."""
         return single_horizon(steps, values, next_values, gamma, self.lambda_)
 
-    def track(self, estimate: Estimate) -> None:
+    def track(self, estimate: AdvantageEstimate) -> None:
         """Update any running statistics with one training iteration's estimate."""
 
 
@@ -96,7 +96,7 @@ class GatedCritics(Critics):
         gamma: float,
         unit: Tensor | float = 1.0,
         generator: torch.Generator | None = None,
-    ) -> Estimate:
+    ) -> AdvantageEstimate:
         spec = self.spec
         fast = single_horizon(steps, values[:1], next_values[:1], gamma, spec.lambda_fast)
         slow = single_horizon(steps, values[1:], next_values[1:], gamma, spec.lambda_slow)
@@ -109,7 +109,7 @@ class GatedCritics(Critics):
         typical = self._typical(disagreement)
         return uncertainty_gate(disagreement, typical, self.spec.gate_sharpness), disagreement
 
-    def track(self, estimate: Estimate) -> None:
+    def track(self, estimate: AdvantageEstimate) -> None:
         assert estimate.disagreement is not None
         latest, typical = estimate.disagreement.mean(), self._typical(estimate.disagreement)
         self.typical_disagreement.copy_(latest.lerp(typical, self.spec.gate_momentum))

@@ -19,7 +19,7 @@ class Transitions:
 
 
 @dataclass
-class Estimate:
+class AdvantageEstimate:
     """An estimator's result, in reward units."""
 
     advantages: Tensor  # [T, N]
@@ -60,7 +60,7 @@ def gae(
     return discounted_sums(errors, ~(steps.terminated | steps.truncated), gamma * lambda_)
 
 
-def scaled_advantages(estimate: Estimate, unit: Tensor, standardize: bool) -> Tensor:
+def scaled_advantages(estimate: AdvantageEstimate, unit: Tensor, standardize: bool) -> Tensor:
     """For the policy's loss, [T * N]: in the critics' `unit`, or of mean 0 and deviation 1."""
     advantages = estimate.advantages.flatten() / unit
     if standardize and len(advantages) > 1:
@@ -97,16 +97,18 @@ def controlled_gate(gate: Tensor, spec: GateSpec, generator: torch.Generator | N
 
 def single_horizon(
     steps: Transitions, values: Tensor, next_values: Tensor, gamma: float, lambda_: float
-) -> Estimate:
+) -> AdvantageEstimate:
     """GAE on the mean of critics [critics, T, N], which all regress on its lambda-return."""
     mean = values.mean(0)
     advantages = gae(steps, mean, next_values.mean(0), gamma, lambda_)
-    return Estimate(advantages, values, (advantages + mean).expand_as(values))
+    return AdvantageEstimate(advantages, values, (advantages + mean).expand_as(values))
 
 
-def blend(fast: Estimate, slow: Estimate, gate: Tensor, disagreement: Tensor) -> Estimate:
+def blend(
+    fast: AdvantageEstimate, slow: AdvantageEstimate, gate: Tensor, disagreement: Tensor
+) -> AdvantageEstimate:
     """UGTC (Dalar, 2026): A = u * A_slow + (1 - u) * A_fast. Each critic keeps its own target."""
-    return Estimate(
+    return AdvantageEstimate(
         advantages=torch.lerp(fast.advantages, slow.advantages, gate),
         values=torch.cat([fast.values, slow.values]),
         targets=torch.cat([fast.targets, slow.targets]),

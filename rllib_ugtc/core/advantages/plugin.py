@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rllib_ugtc.core.advantages.critics import GatedCritics
-from rllib_ugtc.core.advantages.estimators import Estimate, Transitions
+from rllib_ugtc.core.advantages.estimators import AdvantageEstimate, Transitions
 from rllib_ugtc.core.specs import Activation, GateSpec
 
 
@@ -30,7 +30,7 @@ class UGTCModule(nn.Module):
             raise ValueError(f"activation={activation!r} must be one of {get_args(Activation)}")
         self.obs_dim, self.lr = obs_dim, lr
         self.critics = GatedCritics(obs_dim, activation, GateSpec(**settings), None)
-        self.estimate: Estimate | None = None  # of the last rollout: values, targets, gate
+        self.estimate: AdvantageEstimate | None = None  # of the last rollout: values, targets, gate
         self._observations = torch.empty(0)
         self._optimizer: torch.optim.Optimizer | None = None
 

@@ -1,16 +1,14 @@
 """The critics' share of an on-policy update, for an actor that is trained elsewhere."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
-from rllib_ugtc.core import seeding
 from rllib_ugtc.core.acceleration.data_parallel import ALONE
-from rllib_ugtc.core.advantages.estimators import Estimate
-from rllib_ugtc.core.algorithms.diagnostics import Diagnostics, describe
+from rllib_ugtc.core.advantages.estimators import AdvantageEstimate
+from rllib_ugtc.core.algorithms.diagnostics import Diagnostics
+from rllib_ugtc.core.algorithms.on_policy import OnPolicy
 from rllib_ugtc.core.algorithms.optimizers import Optimizer
-from rllib_ugtc.core.algorithms.trainer import Trainer, critic_updater
+from rllib_ugtc.core.algorithms.trainer import critic_updater
 from rllib_ugtc.core.data.rollout import Rollout
 from rllib_ugtc.core.intervals.beliefs import Evidence
 from rllib_ugtc.core.intervals.return_table import Bookkeeper
@@ -19,7 +17,7 @@ from rllib_ugtc.core.sgmcmc.chain import Chain
 from rllib_ugtc.core.specs import Rates, UpdateSpec
 
 
-class CriticUpdate(Trainer):
+class CriticUpdate(OnPolicy):
     """`PolicyGradient` without the actor. Its rollouts may differ in length."""
 
     model: CriticModel
@@ -34,53 +32,48 @@ class CriticUpdate(Trainer):
         self.updater = critic_updater(model.critics.network, self.flat, spec, ALONE)
         self.register_buffer("iterations", torch.zeros((), dtype=torch.int64))
         self._take_step = self._graphed(self._step)
+        self._normalize.enabled = False  # each length of rollout would need its own tape
 
     @torch.inference_mode()
-    def learn(self, rollout: Rollout, rates: Rates) -> tuple[Estimate, Diagnostics]:
+    def learn(self, rollout: Rollout, rates: Rates) -> tuple[AdvantageEstimate, Diagnostics]:
         """Also gives the estimate for the actor: under a chain, that of the new sample."""
         self._remember()
-        model, iteration = self.model, int(self.iterations)
-        generator = seeding.generator(self.spec.seed, seeding.Stream.UPDATE, iteration)
-
-        # Advantages computed before the returns had a scale are in arbitrary units, and are redone.
-        unscaled = iteration == 0 or model.returns.blank()
-        observations = rollout.observations[:-1].flatten(0, 1)
-        self._update_normalizers(observations, rollout.running_returns.flatten())
-        prior = rollout.estimate
-        if prior is None or unscaled:
-            prior = model.estimate(rollout, generator)
-        inputs, unit = model.inputs(observations), model.returns.scale
-        targets = model.returns.standardize(prior.targets).flatten(1)
-
-        estimate, values, figures = prior, None, {}
-        if isinstance(self.updater, Chain):
-            errors = (prior.targets - prior.values).flatten(1) / unit
-            rows = self._minibatches(len(rollout), 1, generator).flatten()
-            figures = self.updater.advance(
-                inputs.T[rows], targets[:, rows], errors, rates.critic_lr, generator
-            )
-            values = model.rollout_values(rollout)
-            estimate = model.estimate(rollout, generator, values)
-        else:
-            parted = self.spec.split_ensemble
-            weights = model.critics.shares(prior.values) if parted else torch.ones_like(targets)
-            self._fit(torch.cat([inputs, targets, weights.flatten(1)]).T, rates.lr, generator)
-        self._check_finite(iteration)
-        model.critics.track(estimate)
-        if self.evidence:
-            if iteration == 0:  # what came with loaded weights is of another run
-                self.evidence.clear()
-            now, after = values or model.rollout_values(rollout)
-            now, after = (model.critics.long_horizon(each).mean(0) for each in (now, after))
-            figures |= self._keep_evidence(rollout, now, after, iteration)
+        if self.evidence and not self.iterations:  # what came with loaded weights is of another run
+            self.evidence.clear()
+        result = self._learn(rollout, rates, int(self.iterations))
         self.iterations += 1
-        judged = replace(estimate, values=prior.values, targets=prior.targets)
-        return estimate, describe(model.critics, unit, judged, **figures)
+        return result
 
-    def _fit(self, rows: Tensor, lr: float, generator: torch.Generator) -> None:
-        rows, step_size = rows.contiguous(), torch.tensor(lr)
+    def _sample_critics(
+        self,
+        features: Tensor,
+        targets: Tensor,
+        errors: Tensor,
+        lr: float,
+        generator: torch.Generator,
+    ) -> dict[str, Tensor]:
+        assert isinstance(self.updater, Chain)
+        rows = self._minibatches(len(features), 1, generator).flatten()
+        return self.updater.advance(features[rows], targets[:, rows], errors, lr, generator)
+
+    def _optimize(
+        self,
+        inputs: Tensor,
+        rollout: Rollout,
+        estimate: AdvantageEstimate,
+        rates: Rates,
+        generator: torch.Generator,
+    ) -> dict[str, Tensor]:
+        if self.spec.chain:
+            return {}
+        targets = self.model.returns.standardize(estimate.targets).flatten(1)
+        parted = self.spec.split_ensemble
+        weights = self.model.critics.shares(estimate.values) if parted else torch.ones_like(targets)
+        rows = torch.cat([inputs, targets, weights.flatten(1)]).T.contiguous()
+        step_size = torch.tensor(rates.lr)
         for minibatch in self._minibatches(len(rows), self.spec.num_epochs, generator):
             self._take_step(rows.index_select(0, minibatch), step_size)
+        return {}
 
     def _minibatches(self, count: int, epochs: int, generator: torch.Generator) -> Tensor:
         """Indices [steps, size]. As in RLlib, an epoch's last minibatch is filled from the next:

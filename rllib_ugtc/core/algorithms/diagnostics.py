@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rllib_ugtc.core.advantages.critics import Critics
-from rllib_ugtc.core.advantages.estimators import Estimate
+from rllib_ugtc.core.advantages.estimators import AdvantageEstimate
 
 GATE_BINS = 20
 
@@ -18,7 +18,7 @@ class Diagnostics:
 
 
 def describe(
-    critics: Critics | None, unit: Tensor, estimate: Estimate | None, **figures: Tensor
+    critics: Critics | None, unit: Tensor, estimate: AdvantageEstimate | None, **figures: Tensor
 ) -> Diagnostics:
     """The mean of each of `figures`, and how well the critics foresaw the estimate's returns."""
     histogram = None

@@ -10,7 +10,7 @@ from torch import Tensor
 from rllib_ugtc.core import seeding
 from rllib_ugtc.core.acceleration.data_parallel import ALONE, DataParallel
 from rllib_ugtc.core.acceleration.kernels import Rounding
-from rllib_ugtc.core.advantages.estimators import Estimate
+from rllib_ugtc.core.advantages.estimators import AdvantageEstimate
 from rllib_ugtc.core.algorithms.diagnostics import Diagnostics, describe
 from rllib_ugtc.core.algorithms.losses import backup_weights
 from rllib_ugtc.core.algorithms.optimizers import Optimizer
@@ -137,7 +137,7 @@ class OffPolicy(Trainer):
         figures: dict[str, Tensor],
         generator: torch.Generator,
         ugtc_generator: torch.Generator,
-    ) -> Estimate | None:
+    ) -> AdvantageEstimate | None:
         batches, noises, subsets = self.draw(len(updates), generator)
         acting = [i for i, n in enumerate(updates, 0) if (n + 1) % self.settings.policy_delay == 0]
         advice, estimate = [batches.new_empty(0)] * len(acting), None

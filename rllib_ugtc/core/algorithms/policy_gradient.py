@@ -8,19 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rllib_ugtc.core import seeding
 from rllib_ugtc.core.acceleration.data_parallel import ALONE, DataParallel
 from rllib_ugtc.core.acceleration.graphs import Graphed
 from rllib_ugtc.core.acceleration.kernels import Rounding
-from rllib_ugtc.core.advantages.estimators import Estimate, scaled_advantages
-from rllib_ugtc.core.algorithms.diagnostics import Diagnostics, describe
+from rllib_ugtc.core.advantages.estimators import AdvantageEstimate, scaled_advantages
 from rllib_ugtc.core.algorithms.losses import approximate_kl, clipped_surrogate
+from rllib_ugtc.core.algorithms.on_policy import OnPolicy
 from rllib_ugtc.core.algorithms.optimizers import Optimizer
-from rllib_ugtc.core.algorithms.trainer import Trainer
 from rllib_ugtc.core.algorithms.trust_region import TrustRegion
 from rllib_ugtc.core.data.rollout import Rollout
 from rllib_ugtc.core.models.actor_critic import Model
-from rllib_ugtc.core.networks.encoder import encode
 from rllib_ugtc.core.sgmcmc.chain import Chain
 from rllib_ugtc.core.specs import Rates, UpdateSpec
 
@@ -37,7 +34,7 @@ class _Step(NamedTuple):
     at_features: Tensor | None  # the loss's gradient, for an encoder
 
 
-class PolicyGradient(Trainer):
+class PolicyGradient(OnPolicy):
     model: Model
 
     def __init__(self, model: Model, spec: UpdateSpec, parallel: DataParallel = ALONE) -> None:
@@ -62,51 +59,40 @@ class PolicyGradient(Trainer):
         self._inputs = self._columns = self.flat.values.new_zeros(0)
         self._take_step: Callable[[Tensor], _Step]
 
-    def _update(self, rollout: Rollout, rates: Rates, iteration: int) -> Diagnostics:
-        model, spec, rollout = self.model, self.spec, rollout.to(self.device)
-        generator = seeding.generator(spec.seed, seeding.Stream.UPDATE, iteration)
+    def _sample_critics(
+        self,
+        features: Tensor,
+        targets: Tensor,
+        errors: Tensor,
+        lr: float,
+        generator: torch.Generator,
+    ) -> dict[str, Tensor]:
+        assert self.chain
+        return self.chain.advance(features, targets, errors, lr, generator)
 
-        # Normalisers move first, so that the networks end up trained for the ones they keep.
-        # Advantages computed before these had a scale are in arbitrary units, and are redone.
-        unscaled = iteration == 0 or model.returns.blank()
-        observations = rollout.observations[:-1].flatten(0, 1)
-        self._normalize(observations, rollout.running_returns.flatten())
-        foretold = rollout.estimate
-        if foretold is None or unscaled:
-            foretold = model.estimate(rollout, generator)
-        inputs, unit = model.inputs(observations), model.returns.scale
-
-        estimate, values, figures = foretold, None, {}
-        if self.chain:  # it moves first, and the actor follows the new sample
-            targets = model.returns.standardize(foretold.targets).flatten(1)
-            errors = (foretold.targets - foretold.values).flatten(1) / unit
-            features = encode(model.encoder, inputs).T
-            figures = self.chain.advance(features, targets, errors, rates.critic_lr, generator)
-            values = model.rollout_values(rollout)
-            estimate = model.estimate(rollout, generator, values)
+    def _optimize(
+        self,
+        inputs: Tensor,
+        rollout: Rollout,
+        estimate: AdvantageEstimate,
+        rates: Rates,
+        generator: torch.Generator,
+    ) -> dict[str, Tensor]:
+        figures = {}
         if self.trust_region:
-            rates = replace(rates, lr=rates.lr * float(self.trust_region.step_scale))
-            figures["step_scale"] = inputs.new_full((), float(self.trust_region.step_scale))
+            scale = float(self.trust_region.step_scale)
+            rates, figures["step_scale"] = (
+                replace(rates, lr=rates.lr * scale),
+                inputs.new_full((), scale),
+            )
         self._load(inputs, rollout, estimate, rates)
         last = self._take_epochs(rates, generator)
-        self._share_buffers()
-        self._check_finite(iteration)
-        model.critics.track(estimate)
-        if self.evidence:
-            now, after = values or model.rollout_values(rollout)
-            now, after = (model.critics.long_horizon(each).mean(0) for each in (now, after))
-            figures |= self._keep_evidence(rollout, now, after, iteration)
-
-        return describe(
-            model.critics,
-            unit,
-            replace(estimate, values=foretold.values, targets=foretold.targets),
-            **figures,
-            policy_loss=-last.surrogate,
-            entropy=model.distribution.entropy(last.outputs, last.latent),
-            approx_kl=approximate_kl(last.log_ratio),
-            clip_fraction=(last.log_ratio.expm1().abs() > self._high - 1).float(),
-        )
+        return figures | {
+            "policy_loss": -last.surrogate,
+            "entropy": self.model.distribution.entropy(last.outputs, last.latent),
+            "approx_kl": approximate_kl(last.log_ratio),
+            "clip_fraction": (last.log_ratio.expm1().abs() > self._high - 1).float(),
+        }
 
     def _mend(self) -> str:
         log_std = getattr(self.model.distribution, "log_std", None)
@@ -132,7 +118,9 @@ class PolicyGradient(Trainer):
             region.end()
         return last
 
-    def _load(self, inputs: Tensor, rollout: Rollout, estimate: Estimate, rates: Rates) -> None:
+    def _load(
+        self, inputs: Tensor, rollout: Rollout, estimate: AdvantageEstimate, rates: Rates
+    ) -> None:
         assert rollout.log_probs is not None
         returns = self.model.returns
         advantages = scaled_advantages(estimate, returns.scale, self.spec.normalize_advantages)

@@ -10,7 +10,7 @@ from rllib_ugtc.core.acceleration.data_parallel import DataParallel
 from rllib_ugtc.core.acceleration.graphs import Graphed
 from rllib_ugtc.core.acceleration.kernels import Rounding
 from rllib_ugtc.core.advantages.critics import GatedCritics
-from rllib_ugtc.core.advantages.estimators import Estimate
+from rllib_ugtc.core.advantages.estimators import AdvantageEstimate
 from rllib_ugtc.core.algorithms.optimizers import Optimizer
 from rllib_ugtc.core.algorithms.trainer import critic_updater
 from rllib_ugtc.core.data.replay import Replay
@@ -26,7 +26,7 @@ class Advice(NamedTuple):
     # [features + dimensions + 1, steps]: network inputs, stored actions, and max(A, 0) for the
     # normalised advantage A.
     columns: Tensor
-    estimate: Estimate  # of the real steps, as [1, steps]
+    estimate: AdvantageEstimate  # of the real steps, as [1, steps]
 
 
 class ReplayAdvantages(nn.Module):
@@ -61,7 +61,9 @@ class ReplayAdvantages(nn.Module):
         places = real.flatten().byte().argsort(descending=True, stable=True)
         order = torch.randperm(real.numel(), generator=generator).to(real.device, non_blocking=True)
         chosen = places[order % real.sum()]
-        estimate = Estimate(*(part.flatten(-2)[..., None, chosen] for part in vars(whole).values()))
+        estimate = AdvantageEstimate(
+            *(part.flatten(-2)[..., None, chosen] for part in vars(whole).values())
+        )
         inputs = inputs[:, chosen]
         self._fit(
             model, features[:, chosen] if model.q_encoder else inputs, estimate, rates, generator
@@ -76,7 +78,7 @@ class ReplayAdvantages(nn.Module):
         self,
         model: QModel,
         inputs: Tensor,
-        estimate: Estimate,
+        estimate: AdvantageEstimate,
         rates: Rates,
         generator: torch.Generator,
     ) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rllib_ugtc.core.advantages.estimators import Estimate, Transitions
+from rllib_ugtc.core.advantages.estimators import AdvantageEstimate, Transitions
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Rollout:
     final_observations: Tensor  # [truncations, features]
     running_returns: Tensor  # [T, N]: the episode's rewards so far, the older ones discounted
     log_probs: Tensor | None = None  # [T, N], under the policy that acted
-    estimate: Estimate | None = None
+    estimate: AdvantageEstimate | None = None
 
     def __len__(self) -> int:
         return self.steps.rewards.numel()

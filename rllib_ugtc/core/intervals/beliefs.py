@@ -1,12 +1,12 @@
-"""Intervals for the value of the current policy, from the pool and the ledger together.
+"""Intervals for the value of the current policy, from the pool and the return table together.
 
-The pool gives a value everywhere, and a spread. The ledger measures, in each cell, how far the
-pool's mean lies from the returns that followed. An interval is centred on the pool's mean plus
+The pool gives a value everywhere, and a spread. The return table measures, in each cell, how far
+the pool's mean lies from the returns that followed. An interval is centred on the pool's mean plus
 that measured error, as far as it is trusted, and its variance has four parts:
 
 - what is left of the doubt about the cell's error, which shrinks with the cell's visits;
-- the error that time limits keep the ledger from seeing;
-- the change of value with the policy, over the time that the ledger covers;
+- the error that time limits keep the return table from seeing;
+- the change of value with the policy, over the time that the return table covers;
 - the change of the error between the cell's anchor and the observation, if the two differ.
 """
 
@@ -49,7 +49,7 @@ class Evidence(nn.Module):
 
 
 class Errors(NamedTuple):
-    """The pool's error at each cell's anchor, as the ledger measures it."""
+    """The pool's error at each cell's anchor, as the return table measures it."""
 
     mean: Tensor
     noise: Tensor  # the variance of that mean
@@ -60,7 +60,7 @@ class Errors(NamedTuple):
 
 
 def measure_errors(visits: Tensor, totals: Tensor, squares: Tensor, times: Tensor) -> Errors:
-    """From the ledger's [blocks, cells], with the pool's values already taken from `totals`.
+    """From the return table's [blocks, cells], with the pool's values already taken from `totals`.
 
     `times` [blocks] are the blocks' middles, counted from now. Returns within an episode are
     far from independent, so all noise is judged by the scatter among blocks.
@@ -161,7 +161,7 @@ class Beliefs:
         trust = doubt / (doubt + errors.noise)
         self.shift = trust * errors.mean + errors.drift
         # The luck of these returns is in the pool too, where they cannot show it. Its spread is
-        # that of `population` independent returns, and the ledger holds so many.
+        # that of `population` independent returns, and the return table holds so many.
         worth = lengths.sum() / errors.redundancy.clamp_min(1)
         luck = (spread * population / worth).minimum(errors.noise)
         self.variance = luck.lerp(errors.noise, trust) + errors.drift_variance

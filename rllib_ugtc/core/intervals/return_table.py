@@ -1,7 +1,8 @@
 """The returns that really followed recent observations, tallied by place and by time.
 
-A critic's samples cannot show an error that they all share. The ledger can. Places are the cells
-around up to ANCHORS observations; with no more distinct observations than that, each has its own.
+A critic's samples cannot show an error that they all share. The return table can. Places are the
+cells around up to ANCHORS observations; with no more distinct observations than that, each has its
+own.
 """
 
 import torch
@@ -54,7 +55,7 @@ def nearest(points: Tensor, anchors: Tensor) -> Tensor:
 
 
 class Bookkeeper(nn.Module):
-    """Enters rollouts in a ledger.
+    """Enters rollouts in a return table.
 
     A return that a rollout's end cuts off is entered with the critic's guess for the rest, and
     later rollouts correct that guess. So totals are of whole returns, however short rollouts are.
@@ -96,7 +97,7 @@ class Bookkeeper(nn.Module):
 
         # Episodes start afresh when a runner is replaced; what was owed to the old ones lapses.
         self.owed *= (observations[0] == self.last_seen).all(1, keepdim=True)
-        # A correction goes with its cell's latest visit, and so leaves the ledger when that does.
+        # A correction goes with its cell's latest visit, and so leaves the table when that does.
         correction = (errors[0] + values[0] - self.guess).double() @ self.owed
         when, latest = ((ledger.visits > 0) * ledger.opened_at[:, None]).max(0, keepdim=True)
         ledger.totals.scatter_add_(0, latest, correction * (when > 0))

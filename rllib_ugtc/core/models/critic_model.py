@@ -5,7 +5,7 @@ from torch import Tensor
 
 from rllib_ugtc.core import seeding
 from rllib_ugtc.core.advantages.critics import Critics, GatedCritics
-from rllib_ugtc.core.advantages.estimators import Estimate
+from rllib_ugtc.core.advantages.estimators import AdvantageEstimate
 from rllib_ugtc.core.data.rollout import Rollout
 from rllib_ugtc.core.models.value_model import ValueModel
 from rllib_ugtc.core.networks.encoder import encode
@@ -46,7 +46,7 @@ class StateValues(ValueModel):
         rollout: Rollout,
         generator: torch.Generator | None = None,
         values: tuple[Tensor, Tensor] | None = None,
-    ) -> Estimate:
+    ) -> AdvantageEstimate:
         """Advantages and value targets. `values` are `rollout_values`, if already at hand."""
         now, after = values or self.rollout_values(rollout)
         gamma, unit = self.spec.gamma, self.returns.scale

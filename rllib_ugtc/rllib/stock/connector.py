@@ -18,7 +18,7 @@ from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 from ray.rllib.evaluation.postprocessing import Postprocessing
 from torch import Tensor
 
-from rllib_ugtc.core.advantages.estimators import Estimate, scaled_advantages
+from rllib_ugtc.core.advantages.estimators import AdvantageEstimate, scaled_advantages
 from rllib_ugtc.errors import InputError
 from rllib_ugtc.rllib.stock.fragments import Fragments, pack, unpack
 from rllib_ugtc.rllib.stock.module import CriticRLModule
@@ -57,7 +57,7 @@ class Estimated(NamedTuple):
     """One module's part of a train batch, with the estimate behind its advantages."""
 
     fragments: Fragments
-    estimate: Estimate
+    estimate: AdvantageEstimate
     batch: dict[str, Any]
 
 
@@ -112,7 +112,10 @@ class AdvantageConnector(ConnectorV2):
 
 
 def write_estimate(
-    module: CriticRLModule, batch: dict[str, Any], estimate: Estimate, steps: slice = slice(None)
+    module: CriticRLModule,
+    batch: dict[str, Any],
+    estimate: AdvantageEstimate,
+    steps: slice = slice(None),
 ) -> None:
     """Overwrite the batch's advantages and value targets, in place, with those `steps`."""
     model, mask = module.critic_model, batch[Columns.LOSS_MASK]

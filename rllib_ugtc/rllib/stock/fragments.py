@@ -9,7 +9,7 @@ from ray.rllib.core import Columns
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from torch import Tensor
 
-from rllib_ugtc.core.advantages.estimators import Estimate, Transitions, discounted_sums
+from rllib_ugtc.core.advantages.estimators import AdvantageEstimate, Transitions, discounted_sums
 from rllib_ugtc.core.data.rollout import Rollout
 from rllib_ugtc.rllib.stock.module import CriticRLModule
 
@@ -65,7 +65,7 @@ class Fragments(NamedTuple):
         )
 
 
-def pack(estimate: Estimate) -> Tensor:
+def pack(estimate: AdvantageEstimate) -> Tensor:
     """An estimate for [T, 1] as one column [T, numbers], which episodes and batches can carry."""
     rows = [estimate.advantages[None], estimate.values, estimate.targets]
     if estimate.gate is not None and estimate.disagreement is not None:
@@ -73,7 +73,7 @@ def pack(estimate: Estimate) -> Tensor:
     return torch.cat(rows)[..., 0].T
 
 
-def unpack(column: Tensor, critics: int) -> Estimate:
+def unpack(column: Tensor, critics: int) -> AdvantageEstimate:
     rows = column.T.contiguous()[..., None]
     values, targets = rows[1 : 1 + 2 * critics].chunk(2)
-    return Estimate(rows[0], values, targets, *rows[1 + 2 * critics :])
+    return AdvantageEstimate(rows[0], values, targets, *rows[1 + 2 * critics :])
