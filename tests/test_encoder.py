@@ -15,7 +15,7 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import CombinedExtractor
 from torch import nn
 from torch.testing import assert_close
-from toy_encoders import Everything, Extractor, PlainPython, Witness
+from toy_encoders import Everything, Extractor, Idioms, PlainPython, Witness
 from toy_envs import AnySpaces
 
 from rllib_ugtc import UGTC, InputError, load_agent
@@ -49,7 +49,7 @@ def test_our_mlp_through_the_adapter_gives_the_written_out_gradients():
         def forward(self, batch):
             return self.network.predict(batch.T)[0].T
 
-    adapted = Encoder(BatchFirst(), lambda batch: batch, 5, 3)
+    adapted = Encoder(BatchFirst(), lambda batch: batch, 5, 3, rebuild=None)
     flats = [flatten(network.parameters()) for network in (ours, adapted)]
     for _ in range(2):  # a second pass overwrites the gradient, and does not add to it
         inputs, at_outputs = (
@@ -123,6 +123,50 @@ def test_its_python_runs_at_every_call_and_it_is_in_training_mode_only_for_gradi
         for _ in range(6):
             assert_close(model.acting()(observations), model.distribution.mode(outputs).T)
             model.acting()(-observations)
+
+
+@pytest.mark.parametrize("method", ["lt-ppo", "lt-td3"])
+def test_common_idioms_train_every_parameter(method):
+    given = settings_for(method, Idioms, encoder_config={"backbone": nn.Linear(3, 8)})
+    given |= {"minibatch_size": 31}  # on-policy, that leaves a minibatch of one step
+    with trained(0, method, "Pendulum-v1", **given) as algorithm:
+        start, model = weights(algorithm), algorithm.get_module().model
+        for _ in range(9):
+            algorithm.train()
+        end, trainer = weights(algorithm), algorithm.learner_group._learner.trainer
+    assert not [
+        name for name, _ in model.named_parameters() if np.array_equal(start[name], end[name])
+    ]
+    if model.spec.q:  # the target lags, though a lambda leads to its layers
+        inputs = torch.ones(3, 2)
+        assert not torch.equal(
+            trainer.target_encoder.predict(inputs), model.encoder.predict(inputs)
+        )
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("len", "fixes the batch"), ("branch", "cannot follow")]
+)
+def test_what_onnx_cannot_hold_is_refused(fault, cause, tmp_path):
+    with trained(
+        0, "ppo", encoder="toy_encoders:Wrong", encoder_config={"fault": fault}
+    ) as algorithm:
+        agent = algorithm.agent()
+    with pytest.raises(InputError, match=cause):
+        export(agent, tmp_path / "a.onnx")
+
+
+def test_indices_are_never_standardised_into_an_embedding():
+    env_config = {"observations": spaces.Box(0, 9, (2,), np.int64), "actions": spaces.Discrete(2)}
+    given = {
+        "env_config": env_config,
+        "encoder": "toy_encoders:Wrong",
+        "encoder_config": {"fault": "embeds"},
+    }
+    with pytest.raises(InputError, match="normalize_observations=false"):
+        small_config("ppo", AnySpaces, **given).build_algo()
+    with trained(2, "ppo", AnySpaces, normalize_observations=False, **given) as algorithm:
+        assert algorithm.progress.iteration == 2
 
 
 def test_dropout_alone_does_not_end_ppos_updates():
@@ -230,6 +274,9 @@ def test_loading_imports_nothing_that_the_checkpoint_names(tmp_path, monkeypatch
         ("toy_encoders:Extractor", {"width": 3}, "width"),
         ("toy_encoders:Wrong", {"fault": "squeezed"}, "returns float32 [3] for float32 [3, 4]"),
         ("toy_encoders:Wrong", {"fault": "pooled"}, "returns float32 [1, 4]"),
+        ("toy_encoders:Wrong", {"fault": "constructor"}, "fails to be built: AttributeError"),
+        ("toy_encoders:Wrong", {"fault": "double"}, "its weight is torch.float64"),
+        ("toy_encoders:Wrong", {"fault": "cached"}, "shared with another copy"),
         ("toy_encoders:Wrong", {"fault": "pair"}, "returns a tuple"),
         ("toy_encoders:Wrong", {"fault": "raises"}, "fails on a batch of float32 [3, 4]"),
     ],

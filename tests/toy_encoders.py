@@ -64,10 +64,39 @@ class Witness(nn.Module):
         return torch.cat([part.flatten(1) for part in parts], 1)
 
 
+class Idioms(nn.Module):
+    """A given backbone, a max-norm, a lambda, a layer used twice, and its own `train`."""
+
+    def __init__(self, observation_space, backbone):
+        super().__init__()
+        twice = nn.Linear(8, 8)
+        self.backbone, self.rest = (
+            backbone,
+            nn.Sequential(twice, nn.Tanh(), twice, nn.BatchNorm1d(8)),
+        )
+        self.whole = lambda x: self.rest(self.backbone(x))
+
+    def train(self, mode=True):
+        super().train(mode)
+
+    def forward(self, observations):
+        self.backbone.weight.data = torch.renorm(self.backbone.weight.data, 2, 0, 10.0)
+        return self.whole(observations)
+
+
+CACHED = nn.Linear(2, 2)
+
+
 class Wrong(nn.Module):
     def __init__(self, observation_space, fault):
         super().__init__()
         self.fault = fault
+        if fault == "constructor":
+            self.size = observation_space.n
+        self.weight = nn.Parameter(
+            torch.ones(1, dtype=torch.float64 if fault == "double" else None)
+        )
+        self.part = {"cached": CACHED, "embeds": nn.Embedding(10, 2)}.get(fault)
 
     def forward(self, x):
         return {
@@ -75,4 +104,7 @@ class Wrong(nn.Module):
             "pair": lambda: (x, x),
             "pooled": lambda: x.mean(0, keepdim=True),
             "raises": lambda: x @ torch.ones(99, 2),
-        }[self.fault]()
+            "len": lambda: x.view(len(x), -1),
+            "branch": lambda: x if x.sum() > 0 else -x,
+            "embeds": lambda: self.part(x.long()).flatten(1),
+        }.get(self.fault, lambda: x)()

@@ -1,14 +1,17 @@
 """A user's torch module as an encoder. It gets what a Stable-Baselines3 features extractor gets."""
 
+import copy
 import inspect
 import pkgutil
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from rllib_ugtc.core import seeding
 from rllib_ugtc.core.networks.encoder import Encoder
@@ -19,13 +22,14 @@ from rllib_ugtc.settings.reading import UNSAVED
 from rllib_ugtc.settings.schema import Settings
 
 TRIAL_BATCHES = (3, 1)
+_TAKEN = WeakIdKeyDictionary()  # the parameters that some encoder trains
 
 
 def encoder_class(named: Any) -> type[nn.Module]:
     """A class itself, or the one that `module:Class` names, which is imported."""
     try:
         found = pkgutil.resolve_name(named) if isinstance(named, str) else named
-    except (ImportError, AttributeError, ValueError) as error:
+    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         raise InputError(
             f"cannot import encoder={named} ({error}); give module:Class for a class at the top of "
             "a module on your path or, from Python, the class itself"
@@ -97,12 +101,17 @@ class EncoderFactory:
         seed = seeding.seeds(self.settings.seed, seeding.Stream.WEIGHTS, index)[0]
         # The trial also gives lazy layers their weights.
         with seeding.GlobalStreams(seed), torch.inference_mode(False), torch.no_grad():
-            module = self._built().eval()
+            module = self._built()
+            module.eval()
             size = self._tried(module)
-        for name, value in module.state_dict().items():
+        for name, value in module.state_dict(keep_vars=True).items():
             if cause := _unfit(value):
                 raise InputError(f"encoder={self.name}: its {name} {cause}")
-        return Encoder(module, self.unflatten, self.inputs, size)
+        self._check_embeddings(module)
+        encoder = Encoder(module, self.unflatten, self.inputs, size, partial(self, index))
+        for parameter in encoder.trained:
+            _TAKEN[parameter] = None
+        return encoder
 
     def unflatten(self, batch: Tensor) -> Any:
         """From [batch, features] to a tensor, or to dictionaries of them."""
@@ -117,6 +126,17 @@ class EncoderFactory:
                 inner = inner.setdefault(key, {})
             inner[last] = part.shaped(piece.contiguous())
         return nest
+
+    def _check_embeddings(self, module: nn.Module) -> None:
+        embeds = any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in module.modules())
+        for part in self.parts if embeds and self.settings.normalize_observations else ():
+            whole = "int" in self._described(part.leaf)["dtype"]
+            if whole and part.leaf.continuous and not part.picture:
+                raise InputError(
+                    f"encoder={self.name} has an embedding, and {part.leaf.name} would reach it "
+                    "standardised; set normalize_observations=false or, if it holds no indices, "
+                    "declare it a floating-point Box"
+                )
 
     def _described(self, leaf: Leaf) -> Description:
         description = self.description
@@ -138,7 +158,10 @@ class EncoderFactory:
                 f"encoder={self.name} is built as Class(observation_space, **encoder_config), "
                 f"which fails with encoder_config={config}: {error}"
             ) from None
-        return self.kind(space, **config)
+        try:  # on a copy, as two encoders must share no parameter
+            return self.kind(space, **copy.deepcopy(config))
+        except Exception as error:
+            raise InputError(f"encoder={self.name} fails to be built: {error!r}") from error
 
     def _tried(self, module: nn.Module) -> int:
         """The number of its features."""
@@ -168,7 +191,9 @@ def _unfit(state: object) -> str | None:
         return "is no tensor, and a checkpoint holds nothing else; register it as a buffer"
     if nn.parameter.is_lazy(state):
         return "belongs to a lazy layer that forward never calls; remove that layer"
-    if state.dtype in (torch.float16, torch.bfloat16):
+    if state in _TAKEN:
+        return "is shared with another copy of it; make it in __init__, or copy.deepcopy it there"
+    if state.dtype == torch.bfloat16 or (state.requires_grad and state.dtype != torch.float32):
         return f"is {state.dtype}; keep the module in float32"
     return None
 

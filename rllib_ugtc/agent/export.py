@@ -14,8 +14,9 @@ from rllib_ugtc.core.advantages.critics import GatedCritics
 from rllib_ugtc.core.models.q_model import QModel
 from rllib_ugtc.core.networks.encoder import behind
 from rllib_ugtc.envs.spaces import Leaf
-from rllib_ugtc.errors import needs_extra
+from rllib_ugtc.errors import InputError, needs_extra
 from rllib_ugtc.runs.files import replacing
+from rllib_ugtc.settings.kinds import class_name
 
 OPSET = 18
 FAR = 10_000  # deviations from 0, where float32's steps are a thousandth of one
@@ -86,6 +87,11 @@ def _input_names(leaves: list[Leaf]) -> list[str]:
     return plain if len(set(plain)) == len(plain) else names(lambda k: repr(k) if "." in k else k)
 
 
+def _unexportable(agent: Agent, cause: str) -> InputError:
+    name = class_name(agent.settings.encoder)
+    return InputError(f"torch.export cannot follow the forward of encoder={name}: {cause}")
+
+
 def export(agent: Agent, path: Path, *, critics: bool = False) -> tuple[list[str], list[str]]:
     """Write the file, and give the names of its inputs and its outputs."""
     needs_extra("onnx", "onnxscript")
@@ -95,17 +101,26 @@ def export(agent: Agent, path: Path, *, critics: bool = False) -> tuple[list[str
     inputs = _input_names(leaves)
     outputs = list(program(*examples))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it reports that torchvision is absent
-    with warnings.catch_warnings(action="ignore"):
-        exported = torch.onnx.export(
-            program,
-            examples,
-            input_names=inputs,
-            output_names=outputs,
-            dynamic_shapes=(({0: torch.export.Dim("batch")},) * len(leaves),),
-            opset_version=OPSET,
-            verbose=False,
-        )
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            exported = torch.onnx.export(
+                program,
+                examples,
+                input_names=inputs,
+                output_names=outputs,
+                dynamic_shapes=(({0: torch.export.Dim("batch")},) * len(leaves),),
+                opset_version=OPSET,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        if agent.model.encoder is None:
+            raise
+        raise _unexportable(agent, str(error.__cause__ or error).partition("\n")[0]) from error
     assert exported is not None
+    if any(
+        value.shape and isinstance(value.shape[0], int) for value in exported.model.graph.inputs
+    ):
+        raise _unexportable(agent, "it fixes the batch's size; write x.shape[0] in place of len(x)")
     for node in exported.model.graph:  # each would name this machine's paths, in a stack trace
         node.metadata_props.clear()
     with replacing(path) as draft:

@@ -24,7 +24,7 @@ class Target:
     """A copy of a network and of its encoder that follows them slowly (Polyak averaging)."""
 
     def __init__(self, encoder: Encoder | None, head: StackedMLP, flat: Flat) -> None:
-        self.encoder, self.head = copy.deepcopy((encoder, head))
+        self.encoder, self.head = encoder and encoder.twin(), copy.deepcopy(head)
         self.network = behind(self.encoder, self.head)
         self._values = flatten(trained_parameters(self.network)).values
         self._live_encoder, self._live_values = encoder, flat.of(encoder, head).values

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from rllib_ugtc.core.acceleration.kernels import Rounding
 from rllib_ugtc.core.networks.protocol import Network, Pass
@@ -21,19 +22,30 @@ class Encoder(Network):
     members = 1
 
     def __init__(
-        self, module: nn.Module, unflatten: Callable[[Tensor], Any], inputs: int, size: int
+        self,
+        module: nn.Module,
+        unflatten: Callable[[Tensor], Any],
+        inputs: int,
+        size: int,
+        rebuild: Callable[[], Encoder],
     ) -> None:
-        """`unflatten` makes the module's argument of [batch, inputs]."""
+        """`unflatten` makes the module's argument of [batch, inputs], and `rebuild` a twin."""
         super().__init__()
-        self.module, self.unflatten, self.inputs, self.size = module.eval(), unflatten, inputs, size
+        self.rebuild = rebuild
+        module.eval()  # an overridden `train` may return nothing
+        self.module, self.unflatten, self.inputs, self.size = module, unflatten, inputs, size
         self.trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
 
     def forward(
         self, inputs: Tensor, rounding: Rounding = Rounding.NONE, *, train: bool = False
     ) -> Pass:
+        self._set_mode(train)
         # BatchNorm has no statistics of a single step.
-        self._set_mode(train and inputs.shape[1] > 1)
-        features = self._call(self.module, inputs, train)
+        parts = self.module.modules() if train and inputs.shape[1] == 1 else ()
+        paused = [part.eval() for part in parts if isinstance(part, _BatchNorm) and part.training]
+        features = self._call(inputs, train)
+        for part in paused:
+            part.train()
 
         def pullback(at_outputs: Tensor, inputs_from: int | None = None) -> Tensor | None:
             if train:
@@ -46,32 +58,49 @@ class Encoder(Network):
         outputs = self._joined(features, inputs)[None]
         return Pass(outputs, outputs, pullback)
 
+    def twin(self) -> Encoder:
+        """Built anew, as a deep copy's lambdas and hooks would still reach this module."""
+        twin = self.rebuild().to(next(iter(self.state_dict().values()), torch.empty(0)).device)
+        twin.load_state_dict(self.state_dict())
+        return twin
+
     def changing(self) -> dict[str, Tensor]:
         """All that training can change, by name."""
         own = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
         return own | dict(self.module.named_buffers())
 
     def predict_with(self, tensors: dict[str, Tensor], inputs: Tensor) -> Tensor:
-        """Features [size, batch], with other values for some of what is `changing`."""
+        """Features [size, batch], with other values for what is `changing`."""
         self._set_mode(False)
-        features = self._call(
-            lambda x: torch.func.functional_call(self.module, tensors, (x,)), inputs
-        )
-        return self._joined(features, inputs)
+        live = self.changing()
+        own = {name: live[name].detach().clone() for name in tensors}
+        try:
+            for name, value in tensors.items():
+                live[name].data.copy_(value)
+            return self._joined(self._call(inputs), inputs).clone()
+        finally:
+            for name, value in own.items():
+                live[name].data.copy_(value)
 
     def _set_mode(self, training: bool) -> None:
         if self.module.training != training:
             self.module.train(training)
 
-    def _call(self, module: Callable[[Any], Tensor], inputs: Tensor, train: bool = False) -> Tensor:
+    def _call(self, inputs: Tensor, train: bool = False) -> Tensor:
         # Outside inference mode and on a copy, as the module may keep, or write to, what it gets.
         exporting = torch.compiler.is_exporting()
+        places = [] if exporting else [p.data for p in self.trained]
         with (
             nullcontext() if exporting else torch.inference_mode(False),
             torch.set_grad_enabled(train),
         ):
             batch = inputs[: self.inputs].T.clone(memory_format=torch.contiguous_format)
-            return module(self.unflatten(batch))
+            features = self.module(self.unflatten(batch))
+            # `weight.data = ...`, or cuDNN's RNNs, would take it out of the flat buffer.
+            for parameter, place in zip(self.trained, places, strict=False):
+                if parameter.data_ptr() != place.data_ptr():
+                    parameter.data = place.copy_(parameter.data)
+            return features
 
     def _joined(self, features: Tensor, inputs: Tensor) -> Tensor:
         rows = features.detach().T

@@ -16,6 +16,7 @@ class Flat(NamedTuple):
         own = [p for module in modules if module for p in module.parameters() if p.grad is not None]
         start = min((p.storage_offset() for p in own), default=0) - self.values.storage_offset()
         span = slice(start, start + sum(p.numel() for p in own))
+        assert all(p.storage_offset() - self.values.storage_offset() < span.stop for p in own)
         return Flat(self.values[span], self.gradient[span])
 
 

@@ -14,7 +14,7 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.rllib.utils import force_list
 
 from rllib_ugtc.errors import InputError
-from rllib_ugtc.rllib.stock.connector import estimate_on_env_runner
+from rllib_ugtc.rllib.stock.connector import estimate_on_env_runner, never_trained
 from rllib_ugtc.rllib.stock.learner import CriticLearner
 from rllib_ugtc.rllib.stock.module import KEY, CriticRLModule
 from rllib_ugtc.rllib.stock.settings import critic_settings
@@ -62,9 +62,8 @@ def _all_with_critics(
     specs.rl_module_specs = dict(specs.rl_module_specs)
     for module_id, spec in (named | specs.rl_module_specs).items():
         kind = spec.module_class or DefaultPPOTorchRLModule
-        frozen = trained is not None and not callable(trained) and module_id not in trained
         if issubclass(kind, TorchRLModule) and not (
-            frozen or issubclass(kind, SelfSupervisedLossAPI)
+            never_trained(trained, module_id) or issubclass(kind, SelfSupervisedLossAPI)
         ):
             specs.rl_module_specs[module_id] = with_critics(spec, method, **settings)
     return specs

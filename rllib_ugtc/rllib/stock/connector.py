@@ -27,6 +27,12 @@ from rllib_ugtc.rllib.stock.module import CriticRLModule
 ESTIMATE = "critic_estimate"
 
 
+def never_trained(policies_to_train: Any, module_id: str) -> bool:
+    """A function decides batch by batch, so under one any policy may yet be trained."""
+    listed = policies_to_train is not None and not callable(policies_to_train)
+    return listed and module_id not in policies_to_train
+
+
 def estimate_on_env_runner(*, env_runner: Any, samples: list[Any], **_: Any) -> None:
     """An `on_sample_end` callback, which leaves each step's estimate in its episode."""
     config, modules = env_runner.config, env_runner.module
@@ -40,8 +46,7 @@ def estimate_on_env_runner(*, env_runner: Any, samples: list[Any], **_: Any) -> 
     trained = config.policies_to_train
     for module_id, episodes in by_module.items():
         module = modules[module_id] if isinstance(modules, MultiRLModule) else modules
-        frozen = trained is not None and not callable(trained) and module_id not in trained
-        if frozen or not isinstance(module, CriticRLModule):
+        if never_trained(trained, module_id) or not isinstance(module, CriticRLModule):
             continue
         module.set_discounts(config.gamma, config.lambda_)
         rollout = Fragments.of_episodes(module, episodes).rollout(config.gamma)
