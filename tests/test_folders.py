@@ -1,10 +1,8 @@
 """A run's folder under renames, deletions, signals and other processes."""
 
-import multiprocessing
 import os
 import shutil
 import signal
-import time
 
 import gymnasium as gym
 import numpy as np
@@ -17,7 +15,6 @@ from rllib_ugtc.core.algorithms.optimizers import Optimizer
 from rllib_ugtc.runs import checkpoint, folder, logs
 from rllib_ugtc.runs.files import WriteError
 from rllib_ugtc.runs.formatting import format_score
-from rllib_ugtc.runs.signals import interruption
 from rllib_ugtc.sampling.evaluation import Evaluator
 
 STEPS = [32, 64, 96, 128]
@@ -150,17 +147,21 @@ def test_a_run_under_nohup_stays_deaf_to_sighup(tmp_path, monkeypatch):
         signal.signal(signal.SIGHUP, before)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 def test_an_env_can_still_terminate_its_own_forked_process():
-    fork = multiprocessing.get_context("fork")
-    ready = fork.Event()
-    with interruption(has_begun=lambda: True):
-        child = fork.Process(target=lambda: (ready.set(), time.sleep(30)))
-        child.start()
-        ready.wait()
-        child.terminate()
-        child.join()
-    assert child.exitcode == -signal.SIGTERM
+    code = """
+import multiprocessing, time
+from rllib_ugtc.runs.signals import interruption
+fork = multiprocessing.get_context("fork")
+ready = fork.Event()
+with interruption(has_begun=lambda: True):
+    child = fork.Process(target=lambda: (ready.set(), time.sleep(30)))
+    child.start()
+    assert ready.wait(30)
+    child.terminate()
+    child.join()
+print(child.exitcode)
+"""  # in a process of its own: one that has run Ray cannot fork
+    assert int(python(code).stdout) == -signal.SIGTERM
 
 
 @pytest.mark.parametrize("evaluation", [1, 2, 3])  # midway, at the budget, and the final one
