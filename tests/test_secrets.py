@@ -63,7 +63,9 @@ def test_ordinary_entries_stay():
     ordinary = {"max_tokens": 9, "num_keys": 2, "obs_key": "image", "key": "red", "use_token": True}
     ordinary |= {"tokenizer": "bpe", "token_file": "a.txt", "secret_bonus": 5, "compass": "north"}
     ordinary |= {"eos_token": "</s>", "author": "me", "tokens": ["a"], "password": None}
+    ordinary |= {"cost_per_token": "low", "reward_pass": 1.0, "reward_cookie": 1, "secret": 0.5}
     assert redacted(ordinary) is ordinary
+    assert redacted({"db_password": 1234}) == {"db_password": REDACTED}
 
 
 def test_only_the_runs_own_config_holds_it_and_the_run_goes_on(tmp_path):

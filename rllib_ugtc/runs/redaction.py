@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from numbers import Integral, Real
 from typing import Any
 
 from rllib_ugtc.errors import InputError
@@ -15,13 +16,15 @@ _OWNER = (
     "api|access|secret|private|auth|licen[cs]e|ssh|signing|encryption|client|account|app|"
     "subscription|master|service|session|consumer|refresh|bearer"
 )
+_PASSWORD = r"pass_?(word|phrase|code)s?|passwd|secrets?"
 _SECRET = (
-    r"(pass_?(word|phrase|code)s?|passwd|secrets?|credentials?|(?<![a-z])(pass|pwd|creds|auth|"
+    rf"({_PASSWORD}|credentials?|(?<![a-z])(pass|pwd|creds|auth|"
     rf"authorization|bearer|jwt|cookie)|token|({_OWNER})_?(keys?|tokens))"
 )
 _ABOUT_ONE = re.compile(
     r"^(n|num|max|min|use|has|is)_|_(file|path|dir|len|length|size|count|limit|dim|type|name|mode)$"
     r"|(^|_)(pad|bos|eos|sos|unk|cls|sep|mask|start|end|stop|goal|target|player)_token|^pass_(?!w|p|c)"
+    r"|(^|_)per_"
 )
 _RANDOM_TEXT = re.compile(r"(?=.*\d)[\w+/=-]{20,}")
 _URL_WITH_PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
@@ -37,7 +40,9 @@ def is_secret(key: object, value: Any) -> bool:
     words = "_".join(re.findall("[a-z]+", spaced.lower()))
     if _ABOUT_ONE.search(words):
         return False
-    if not isinstance(value, str):  # `secret_bonus: 5` is a reward
+    if isinstance(value, Real):  # `secret_bonus: 5` and `reward_pass: 1` are rewards
+        return isinstance(value, Integral) and bool(re.search(f"({_PASSWORD}|pwd)$", words))
+    if not isinstance(value, str):
         return bool(re.search(f"{_SECRET}$", words))
     return bool(
         re.search(f"{_SECRET}(_|$)", words)
