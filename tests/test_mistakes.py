@@ -127,3 +127,10 @@ def test_onednn_never_gets_a_matrix_with_gaps():
     assert kernels._dense(wide.T).data_ptr() == kernels._dense(wide).data_ptr() == wide.data_ptr()
     for view in (wide[:, :3], wide[:, :3].T):
         assert kernels._dense(view).is_contiguous() and torch.equal(kernels._dense(view), view)
+
+
+def test_a_typed_switch_may_leave_a_files_setting_idle(tmp_path):
+    (file := tmp_path / "base.yaml").write_text("gate_sharpness: 3\n")
+    command = "train", "ugtc-a2c", "CartPole-v1", "--config", file, "--out", tmp_path / "run"
+    assert ugtc(*command, *sets(steps=32, gate="constant", gate_sharpness=4)).status == 2
+    assert ugtc(*command, *sets(steps=32, gate="constant")).status == 0

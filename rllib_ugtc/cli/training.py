@@ -22,7 +22,7 @@ from rllib_ugtc.runs.signals import interruption
 from rllib_ugtc.runs.trust import check_saved, names_function
 from rllib_ugtc.runs.versions import completed
 from rllib_ugtc.settings.reading import parse_yaml, read_mapping
-from rllib_ugtc.settings.resolve import merged, resolve, setting_of
+from rllib_ugtc.settings.resolve import merged, resolve, setting_of, switched_by
 from rllib_ugtc.settings.schema import Settings
 
 
@@ -40,7 +40,9 @@ def train(
         if value is not None and typed.setdefault(name, value) is not value:
             raise InputError(f"{name} is given both by --set and as {value!r}; keep one of them")
     sources = {setting_of(name): str(file) for name in from_file if setting_of(name) not in typed}
-    settings = resolve(merged(from_file, typed), preset=preset, sources=sources)
+    settings = resolve(
+        merged(from_file, typed), preset=preset, sources=sources, shared=switched_by(typed)
+    )
     EnvSource.of(settings)
     if out:
         check_unused(out)

@@ -200,6 +200,14 @@ def resolve(
     return settings
 
 
+def switched_by(names: Collection[str]) -> set[str]:
+    """The other settings, whose effect depends on one of these."""
+    switches = {name: declared(name)["needs"].partition("=")[0] for name in Settings.model_fields}
+    return {name for name, switch in switches.items() if switch.removesuffix("!") in names} - {
+        *names
+    }
+
+
 def _inherited(method: Method, env: str) -> dict[str, Any]:
     """The backbone's own defaults, under the env's preset."""
     layers = (presets().get(task, {}) for task in ("default", env.rpartition(":")[2]))
