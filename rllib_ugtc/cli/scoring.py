@@ -9,6 +9,7 @@ from typing import Any
 from rllib_ugtc.agent.saved import SavedRun
 from rllib_ugtc.agent.video import record_video
 from rllib_ugtc.core.acceleration.kernels import torch_threads
+from rllib_ugtc.runs import checkpoint
 from rllib_ugtc.runs.formatting import format_score, printable
 from rllib_ugtc.sampling.evaluation import shortfall, standalone_evaluator
 
@@ -20,10 +21,12 @@ def evaluate(
         saved = SavedRun(run, changes, best=best)
         agent, source, settings = saved.agent(), saved.env(), saved.settings
         longest = saved.longest_episode
+        progress = checkpoint.load(run, best=best, groups=["model"]).progress
+        cut = progress.get("evaluation_cut") if saved.on_training_env else None
         shown = record_video(agent, source, settings, video, longest) if video else None
         with closing(standalone_evaluator(source, settings)) as evaluator:
             evaluator.act_as(agent.observation_codec, agent.action_codec)
-            score = evaluator.score(agent.model, fresh=True, longest=longest).as_dict()
+            score = evaluator.score(agent.model, fresh=True, longest=longest, cut_at=cut).as_dict()
     mean, std = score["return_mean"], score["return_std"]
     if as_json:
         print(json.dumps(score))

@@ -34,10 +34,11 @@ from rllib_ugtc.runs.folder import RunFolder, is_run, read_config
 from rllib_ugtc.runs.progress import Progress
 from rllib_ugtc.runs.recorder import Recorder
 from rllib_ugtc.runs.redaction import check_secrets_given
-from rllib_ugtc.sampling.evaluation import Score, shortfall
+from rllib_ugtc.sampling.evaluation import ENDLESS, Score, shortfall
 
 AUTO_EVALUATIONS = 10
 _LOSSES = ("policy_loss", "vf_loss", "qf_loss")
+_EPISODE_SETTINGS = {"env", "env_config", "wrappers", "evaluation_max_episode_steps"}
 
 
 class UGTC(checkpoints.Checkpointing, Inference, Algorithm):
@@ -151,8 +152,13 @@ class UGTC(checkpoints.Checkpointing, Inference, Algorithm):
             score = self._evaluate()
         progress.unrecorded = None
         self._tick()
-        if self.recorder:
-            self.recorder.record(progress, diagnostics, score.as_dict() if score else None)
+        if self.recorder and score:
+            length, is_cut = int(score.lengths.max()), bool(score.cut)
+            self.recorder.record(
+                progress, diagnostics, score.as_dict(), length=length, is_cut=is_cut
+            )
+        elif self.recorder:
+            self.recorder.record(progress, diagnostics, None)
         return score
 
     def _catch_up(self) -> None:
@@ -263,6 +269,8 @@ class UGTC(checkpoints.Checkpointing, Inference, Algorithm):
         self.changes = checkpoints.changed_settings(saved.settings, self.settings)
         self.episodes_restored = "envs" in groups
         self.progress = Progress(**copy.deepcopy(saved.progress))
+        if self.changes.keys() & _EPISODE_SETTINGS:
+            self.progress.evaluation_cut = None
         self._iteration, self._whole = self.progress.iteration, True
         self._call("on_checkpoint_loaded")
 
@@ -302,10 +310,16 @@ class UGTC(checkpoints.Checkpointing, Inference, Algorithm):
 
     def _evaluate(self, *, fresh: bool = False) -> Score:
         self._call("on_evaluate_start", metrics_logger=self.metrics)
+        progress = self.progress
+        cut = progress.evaluation_cut
+        if cut and cut < min(ENDLESS, min(progress.lengths, default=0)):
+            cut = None  # it would hide the end of every episode
+        # A cut that spares the best policy's episodes leaves its score comparable.
+        longest = max([*progress.lengths, 0 if progress.best_is_cut else progress.best_length])
         with torch_threads(self.settings.num_threads), self._stepping_envs():
-            score = self._workers.evaluate(
-                fresh=fresh, longest=max(self.progress.lengths, default=0)
-            )
+            score = self._workers.evaluate(fresh=fresh, longest=longest, cut_at=cut)
+        if not fresh:
+            progress.evaluation_cut = score.cut or cut
         figures = results.evaluation(score)
         self._call("on_evaluate_end", metrics_logger=self.metrics, evaluation_metrics=figures)
         return score

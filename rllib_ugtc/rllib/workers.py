@@ -51,6 +51,7 @@ class Workers:
         if not settings.num_learners:
             check_gpu(settings)
         self._watchdog = exits.enter_context(closing(Watchdog(settings.sample_timeout_s)))
+        self._surveys = exits.enter_context(ExitStack())  # their copies are the last to be closed
         self._room: Room | None = None  # for evaluation's envs in this process, once it is known
         own, actors = config.bundles()
         self.local: Any = None  # the runner, unless they are remote
@@ -117,17 +118,17 @@ class Workers:
             self.module.set_state(result.weights)
         return result.diagnostics
 
-    def evaluate(self, *, fresh: bool, longest: int = 0) -> Score:
+    def evaluate(self, **options: Any) -> Score:
         """On envs of its own where there is room for them, and else on a runner's."""
         if self._evaluator is None:
             self._evaluator = self._own_evaluator()
         if self._evaluator:
             with self._watchdog.watching(self._evaluator):
-                return self._evaluator.score(self.module.model, fresh=fresh, longest=longest)
+                return self._evaluator.score(self.module.model, **options)
         if self.remote:
-            return self.remote.evaluate(self.module.get_state(), fresh=fresh, longest=longest)
+            return self.remote.evaluate(self.module.get_state(), **options)
         with self._watchdog.watching(self.local.evaluator()):
-            return self.local.evaluate(fresh=fresh, longest=longest)
+            return self.local.evaluate(**options)
 
     def get_state(self, *, brief: bool) -> dict[str, Arrays]:
         """A checkpoint's groups. `brief` leaves out the replay and the envs."""
@@ -202,6 +203,7 @@ class Workers:
 
     def _survey(self, beside: list[Any], together: int = 1) -> Room:
         survey = Survey(self.source, self.settings.num_envs_per_env_runner, beside)
+        self._surveys.callback(survey.close)
         with self._watchdog.watching(survey):
             return survey.room_beside(together)
 
@@ -223,5 +225,6 @@ class Workers:
             envs.close()
         Agent.untrained(self.settings, envs.single_observation_space, envs.single_action_space)
         if _may_be_refused(envs, count := self.settings.num_envs_per_env_runner):
-            self._survey([], count)
+            with self._surveys:  # the runners may need what their copies hold
+                self._survey([], count)
         return envs

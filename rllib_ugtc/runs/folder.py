@@ -13,6 +13,7 @@ from rllib_ugtc.runs.curve import draw_curve
 from rllib_ugtc.runs.files import write_text
 from rllib_ugtc.runs.lock import FolderLock
 from rllib_ugtc.runs.logs import EVENTS, Logs
+from rllib_ugtc.runs.progress import Progress
 from rllib_ugtc.runs.redaction import redacted
 from rllib_ugtc.runs.versions import FORMAT_VERSION, completed
 from rllib_ugtc.settings.reading import read_mapping, to_yaml
@@ -102,14 +103,14 @@ class RunFolder:
     def save_best(self, saved: Checkpoint) -> None:
         checkpoint.save(saved, self.path / checkpoint.FOLDER / checkpoint.BEST)
 
-    def best_return(self) -> float | None:
-        """The score on this env of the best checkpoint, which may be newer than any other."""
+    def best(self) -> Progress:
+        """Of the best checkpoint on this env, which may be newer than any other."""
         try:
             best = checkpoint.load(self.path, best=True, groups=["model"])
         except InputError:
-            return None
+            return Progress()
         then, now = (_task(s) for s in (best.settings, self.settings))
-        return best.progress["best_return"] if then == now else None
+        return Progress(**best.progress) if then == now else Progress()
 
     def conclude(self, figures: dict[str, Any]) -> dict[str, Any]:
         """Draw the curve, then write the summary, whose presence says that the run is over."""

@@ -17,6 +17,9 @@ class Progress:
     train_seconds: float = 0.0  # sampling and learning, without start-up or evaluation
     wall_seconds: float = 0.0
     best_return: float | None = None
+    best_length: int = 0  # of the longest episode behind that score
+    best_is_cut: bool = False  # whether evaluation cut that episode
+    evaluation_cut: int | None = None  # for endless episodes, once there have been some
     returns: list[float] = field(default_factory=list)  # of the last WINDOW episodes
     lengths: list[int] = field(default_factory=list)
     # The latest update's diagnostics, until its evaluation is over and its row is written.
@@ -25,6 +28,18 @@ class Progress:
     def ends_budget(self, settings: Settings) -> bool:
         """Whether the latest rollout is the one that reached `steps`."""
         return 0 <= self.env_steps - settings.steps < settings.rollout_steps
+
+    def is_beaten_by(self, mean: float, length: int, *, is_cut: bool) -> bool:
+        """Two scores compare if one limit would give both. Otherwise the search starts again."""
+        if self.best_return is None:
+            return True
+        if (self.best_is_cut and length > self.best_length) or (
+            is_cut and length < self.best_length
+        ):
+            return True
+        if is_cut and not self.best_is_cut:
+            return mean > self.best_return
+        return mean >= self.best_return
 
     def add_episodes(self, returns: list[float], lengths: list[int]) -> None:
         self.episodes += len(returns)

@@ -27,7 +27,11 @@ class Recorder:
     def begin(self, progress: Progress) -> None:
         self.folder.begin(progress.env_steps, progress.env_steps - bool(progress.unrecorded))
         self.summary = None
-        progress.best_return = self.folder.best_return()
+        best = self.folder.best()
+        progress.best_return = best.best_return
+        progress.best_length, progress.best_is_cut = best.best_length, best.best_is_cut
+        if best.env_steps > progress.env_steps:
+            progress.evaluation_cut = best.evaluation_cut
         self.saved_steps, self.saved_time = progress.env_steps, time.monotonic()
         self.following = True
 
@@ -42,7 +46,16 @@ class Recorder:
                 self.folder.save(self.snapshot(), prune=False)
             self.begin(progress)
 
-    def record(self, progress: Progress, diagnostics: Diagnostics, score: Score | None) -> None:
+    def record(
+        self,
+        progress: Progress,
+        diagnostics: Diagnostics,
+        score: Score | None,
+        *,
+        length: int = 0,
+        is_cut: bool = False,
+    ) -> None:
+        """`length` and `is_cut` are of the score's longest episode."""
         settings = self.folder.settings
         last = progress.ends_budget(settings)
         if score or last or progress.iteration % self.row_interval == 0:
@@ -54,7 +67,8 @@ class Recorder:
                 "steps_per_second": progress.env_steps / progress.train_seconds,
             }
             self.folder.log(row, diagnostics.gate_histogram)
-        if score and (progress.best_return is None or score["return_mean"] >= progress.best_return):
+        if score and progress.is_beaten_by(score["return_mean"], length, is_cut=is_cut):
+            progress.best_length, progress.best_is_cut = length, is_cut
             progress.best_return = score["return_mean"]
             self.folder.save_best(self.snapshot(brief=True))
         if time.monotonic() - self.saved_time >= settings.checkpoint_seconds:

@@ -37,6 +37,7 @@ class Score:
     returns: np.ndarray
     lengths: np.ndarray
     custom: dict[str, Any] = field(default_factory=dict)  # what users' callbacks logged
+    cut: int | None = None  # the length at which some of the episodes were cut
 
     def as_dict(self) -> dict[str, float]:
         return {
@@ -61,7 +62,7 @@ class Evaluator:
         self.fixed_limit = self.declared_limit or settings.evaluation_max_episode_steps
         self.clock = 0  # for the watchdog
         self._reach = 0  # a length that episodes have been seen to need
-        self._endless = self._warned = False
+        self._warned = False
 
     def act_as(self, observations: ObservationCodec, actions: ActionCodec) -> None:
         """Read and drive the env as a saved agent does, whose env may have changed since."""
@@ -76,25 +77,28 @@ class Evaluator:
             actions.low, actions.high = (end.clip(own[1].low, own[1].high) for end in ends)
         self.stepper.observation_codec, self.stepper.action_codec = observations, actions
 
-    def score(self, model: Policy, *, fresh: bool = False, longest: int = 0) -> Score:
+    def score(
+        self, model: Policy, *, fresh: bool = False, longest: int = 0, cut_at: int | None = None
+    ) -> Score:
         """Every call meets the same starts, so that scores compare. `fresh` takes others, on
-        which no policy was chosen as the best. `longest` is of training's recent episodes."""
+        which no policy was chosen as the best. `longest` is of the episodes that were seen to end
+        lately, and `cut_at` is the run's cut, once it has met endless ones."""
         stream = seeding.Stream.FINAL_EVALUATION if fresh else seeding.Stream.EVALUATION
         seeds = seeding.seeds(self.settings.seed, stream, count=1 + self.stepper.count)
-        self._endless &= not (fresh and longest)  # episodes can end, and this policy's may
+        # Where episodes can end, a final policy's may do so beyond the run's cut.
+        settled = bool(self.fixed_limit or (cut_at and not (fresh and longest)))
+        limit = self.fixed_limit or cut_at or self._limit(max(2 * longest, self._reach))
         while True:
-            limit = self.fixed_limit or self._limit(longest)
             score, cut = self._play(model, self.stepper, seeds, self.quotas, limit)
-            if self.fixed_limit or not cut or self._endless or limit == ENDLESS:
+            if settled or not cut:
                 break
-            # One episode is followed to its end, at a tenth of the cost of following them all.
-            with self._single() as stepper:
-                start = [seeds[0], seeds[1 + cut[0]]]
-                followed, unended = self._play(model, stepper, start, np.ones(1, int), ENDLESS)
-            if unended:
-                self._endless = True
+            if limit < ENDLESS and (length := self._follow(model, [seeds[0], seeds[1 + cut[0]]])):
+                self._reach = limit = self._limit(2 * max(limit, length))
+                continue
+            if limit == (endless := cut_at or self._limit(longest)):
                 break
-            self._reach = 2 * max(limit, int(followed.lengths[0]))
+            limit, settled = endless, True
+        score.cut = limit if cut else None
         if cut and not (self.declared_limit or self._warned):
             self._warned = True
             logging.getLogger(__name__).warning(
@@ -107,11 +111,16 @@ class Evaluator:
     def close(self) -> None:
         self.stepper.close()
 
-    def _limit(self, longest: int) -> int:
+    def _limit(self, needed: int) -> int:
         settings = self.settings
         share = int(ENDLESS_SHARE * settings.steps / settings.evaluation_duration)
-        seen = longest if self._endless else 2 * longest
-        return min(max(share, seen, self._reach, SHORTEST_CUT), ENDLESS)
+        return min(max(share, needed, SHORTEST_CUT), ENDLESS)
+
+    def _follow(self, model: Policy, seeds: list[int]) -> int | None:
+        """One episode's length, if it ends, at a tenth of the cost of following them all."""
+        with self._single() as stepper:
+            score, unended = self._play(model, stepper, seeds, np.ones(1, int), ENDLESS)
+        return None if unended else int(score.lengths[0])
 
     @contextmanager
     def _single(self) -> Iterator[Stepper]:
