@@ -4,22 +4,24 @@ import json
 import socket
 from collections import Counter
 from contextlib import nullcontext
-from itertools import count
+from itertools import count, cycle
 from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import ray
+import torch
 from helpers import same, sets, trained, ugtc, weights, weights_after
 from toy_envs import Constant, unit_box
 
 from rllib_ugtc import InputError
 from rllib_ugtc.agent.calibration.truth import sampled_values
-from rllib_ugtc.envs.copies import Room, Survey
+from rllib_ugtc.envs.copies import Room, Survey, open_copies
 from rllib_ugtc.envs.source import EnvSource
+from rllib_ugtc.envs.stepper import Stepper
 from rllib_ugtc.rllib import instance
-from rllib_ugtc.runs import folder
+from rllib_ugtc.runs import checkpoint, folder, logs
 
 ONE = {"num_envs_per_env_runner": 1}
 LENGTH = 6
@@ -310,3 +312,149 @@ def test_long_episodes_that_do_end_are_scored_whole(hooks, caplog):
     with trained(0, env=Constant, **settings, **hooks) as algorithm:
         assert mean_return(algorithm) == 300
     assert "cut" not in caplog.text
+
+
+class Corridor(Constant):
+    """Costs 1 a step, and ends after as many as `WORLD.lengths` gives for its index."""
+
+    def __init__(self, config):
+        super().__init__(reward=-1.0)
+        self.evaluated = config.vector_index >= 1
+
+    def step(self, action):
+        self.length = WORLD.lengths[self.evaluated] or np.inf
+        return super().step(action)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "scores", "best"),
+    [
+        ([(None, None), (60, 70)], [-50, -70], 2),  # the first cut hid every end
+        ([(8, 70), (8, None)], [-70, -70], 1),  # a stuck policy does not displace one that arrives
+        ([(8, None), (60, None), (8, 40), (8, None)], [-50, -50, -40, -50], 3),
+    ],
+)
+def test_scores_of_endless_episodes_compare_across_resumes(lengths, scores, best, tmp_path):
+    settings = {"steps": 1000, "rollout_fragment_length": 64, "evaluation_duration": 1, **ONE}
+    settings |= {"run_dir": tmp_path, "resume": True, "evaluation_interval": 1}
+    for WORLD.lengths in lengths:
+        with trained(1, "a2c", Corridor, **settings):
+            pass
+    assert logs.read_table(tmp_path)["eval_return_mean"].tolist() == scores
+    assert checkpoint.load(tmp_path, best=True).progress["iteration"] == best
+
+
+def test_no_copy_is_closed_while_others_are_in_use():
+    built, closed = [], []
+
+    class Game(Walk):
+        def __init__(self):
+            super().__init__()
+            built.append(self)
+
+        def step(self, action):
+            assert not closed
+            return super().step(action)
+
+        def close(self):
+            closed.append(self)
+
+    with trained(2, env=Game, evaluation_interval=1) as algorithm:
+        assert mean_return(algorithm) == LENGTH
+    assert Counter(closed) == Counter(built)
+
+    built.clear(), closed.clear()
+    envs = open_copies(source := EnvSource("env", Game), 3, first=4)
+    assert (envs.num_envs, closed) == (3, [])
+    Stepper(source, 3, envs).close()
+    assert Counter(closed) == Counter(built)
+
+
+@pytest.mark.parametrize("dice", [np.random.default_rng, np.random.RandomState])
+@pytest.mark.parametrize("room", [Room.MANY, Room.SHARED])
+def test_a_generator_of_its_own_does_not_hide_whether_a_world_is_shared(dice, room):
+    class Cue(Walk):
+        def __init__(self):
+            self.world = WORLD if room is Room.SHARED else SimpleNamespace()
+            self.dice = dice()
+
+        def reset(self, **_):
+            self.world.cue = self.dice.random() < 0.5
+            return np.float32([self.world.cue]), {}
+
+        def step(self, action):
+            reward = float(action == self.world.cue)
+            return self.reset()[0], reward, False, False, {}
+
+    assert Survey(EnvSource("env", Cue), 0).room(certain=True) is room
+
+
+@pytest.mark.parametrize("certain", [False, True])
+@pytest.mark.parametrize("period", [2, 3, 4])
+def test_a_shared_cycle_of_starts_is_no_shared_world(period, certain, caplog):
+    starts = cycle(range(period))
+
+    class RoundRobin(Constant):
+        def reset(self, **options):
+            self.length, self.reward = 99, next(starts)
+            return super().reset(**options)
+
+    assert Survey(EnvSource("env", RoundRobin), 0).room_beside(1 + certain) is Room.ONE
+    assert ("unknown whether its copies" in caplog.text) == certain
+
+
+class Levels(Walk):
+    def __init__(self):
+        super().__init__()
+        self.level, self.stats = 0, {"steps": 0}
+
+    def reset(self, **options):
+        self.level += 1
+        return super().reset(**options)[0] + self.level, {}
+
+    def step(self, action):
+        self.stats["steps"] += 1
+        return super().step(action)
+
+
+class Filtered(gym.ObservationWrapper):
+    def __init__(self):
+        super().__init__(Walk())
+        self.obs_filter = Walk()  # any object whose repr hides what it holds
+        self.obs_filter.part = Walk()
+        self.obs_filter.part.level = 0.0
+
+    def observation(self, observation):
+        part = self.obs_filter.part
+        part.level += 0.1 * (observation[0] - part.level)
+        return observation - part.level
+
+
+def test_a_statistic_is_refused_only_if_it_changes_what_is_seen():
+    assert Survey(EnvSource("env", Levels), 0).room() is Room.MANY
+    with pytest.raises(InputError, match=r"running statistics \(obs_filter\)"):
+        Survey(EnvSource("env", Filtered), 0).room()
+
+
+@pytest.mark.parametrize("hooks", [{}, {"callbacks_on_episode_end": lambda **_: None}])
+def test_an_env_keeps_the_grad_mode_that_it_set_to_itself(hooks):
+    class Modelled(Constant):
+        def __init__(self):
+            super().__init__()
+            torch.set_grad_enabled(False)
+            self.net = torch.nn.Linear(1, 1)
+
+        def observe(self):
+            return self.net(torch.zeros(1)).numpy()
+
+    with trained(2, env=Modelled, evaluation_interval=1, **hooks):
+        assert torch.is_grad_enabled()
+
+
+def test_a_classes_own_max_episode_steps_need_be_no_number():
+    class Automatic(Walk):
+        def __init__(self, max_episode_steps):
+            super().__init__()
+
+    with trained(0, env=Automatic, env_config={"max_episode_steps": "auto"}) as algorithm:
+        assert mean_return(algorithm) == LENGTH

@@ -98,6 +98,7 @@ class EnvList(VectorEnv):
         self.single_observation_space = envs[0].observation_space
         self.single_action_space = envs[0].action_space
         self.observations: list[Any] = [None] * len(envs)
+        self.exits = ExitStack()  # what is to be closed after these
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         chosen = np.flatnonzero(options["reset_mask"]) if options else range(self.num_envs)
@@ -117,7 +118,8 @@ class EnvList(VectorEnv):
             put_state(env, own)
 
     def close_extras(self, **kwargs: Any) -> None:
-        close_each(self.envs)
+        with self.exits:
+            close_each(self.envs)
 
 
 class CartPoles(CartPoleVectorEnv):

@@ -6,8 +6,10 @@ noise that no seed fixes never repeats itself, so the verdict is a rank test: ev
 must lie further from the first than every undisturbed one does.
 """
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from copy import deepcopy
 from enum import Enum, auto
 from functools import partial
 
@@ -16,9 +18,10 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from rllib_ugtc.envs import normalizing
-from rllib_ugtc.envs.isolation import Isolation, shared_generators_kept
+from rllib_ugtc.envs.batches import EnvList
+from rllib_ugtc.envs.isolation import Isolation, seed_own_generators, shared_generators_kept
 from rllib_ugtc.envs.source import ONE_COPY, EnvSource
-from rllib_ugtc.envs.state import members_of
+from rllib_ugtc.envs.state import layers_of, members_of
 from rllib_ugtc.envs.stepper import Stepper, close_batch
 from rllib_ugtc.errors import InputError
 
@@ -43,35 +46,56 @@ class _NoRoomError(Exception):
 
 
 class Survey:
-    """Plays on copies of its own, whose `vector_index` starts at `first`, and closes them."""
+    """Plays on copies of its own, whose `vector_index` starts at `first`.
+
+    Closing one may end what all copies use, as `pygame.quit()` does. So they stay open until
+    `close`, unless they are in the way of others.
+    """
 
     def __init__(self, source: EnvSource, first: int, beside: Sequence[gym.Env] = ()) -> None:
         self.source, self.first, self.beside = source, first, list(beside)
         self.name, self.clock = source.name, 0  # for the watchdog
+        self._idle: list[VectorEnv] = []
+        self._crowded = False  # whether a copy has found no room
+        self._keeping, self._undecided = True, False
 
     def room(self, *, certain: bool = False) -> Room:
-        """Unless `certain`, one round is enough for an env that repeats itself exactly."""
+        """Unless `certain`, two rounds are enough for an env that repeats itself exactly."""
         if self.source.known_independent:
             return Room.MANY
-        try:
-            first, drifting = self._alone()
-        except _NoRoomError:
-            return Room.NONE
+        room = self._experiment(certain=certain)
+        if self._crowded and self._idle:
+            self.close()
+            room = self._experiment(certain=certain)
+        if room is Room.SHARED:
+            self.close()
+        return room
+
+    def close(self) -> None:
+        while self._idle:
+            with suppress(Exception):  # a world that they share may be closed already
+                close_batch(self._idle.pop())
+
+    def _experiment(self, *, certain: bool) -> Room:
+        self._keeping, first = not self._crowded, None
         disturbed, alone = [], [_SAME]
         try:
-            for _ in range(ROUNDS):
-                disturbed.append(_distance(first, self._disturbed()))
+            first, drifting = self._alone()
+            for done in range(ROUNDS):
+                disturbed.append(_distance(first, self._disturbed(more_resets=done)))
                 if disturbed == [_SAME]:
-                    if drifting:
+                    if drifting and self._replay(forget=True) != self._replay(forget=False):
                         raise normalizing.refusal(self.name, drifting)
                     return Room.MANY
                 alone.append(_distance(first, self._alone()[0]))
                 if min(disturbed) <= max(alone):
+                    self._undecided = True
                     return Room.ONE
-                if max(alone) == _SAME and not certain:
+                if done and max(alone) == _SAME and not certain:
                     break
         except _NoRoomError:
-            return Room.ONE
+            self._crowded = True
+            return Room.NONE if first is None else Room.ONE
         return Room.SHARED
 
     def room_beside(self, count: int) -> Room:
@@ -82,6 +106,12 @@ class Survey:
                 f"copies of {self.name} share their state: stepping one changes what another "
                 f"sees, and num_envs_per_env_runner={count} makes several; keep the state in the "
                 f"instance, or {ONE_COPY}"
+            )
+        if self._undecided and count > 1:
+            logging.getLogger(__name__).warning(
+                "%s does not repeat itself from one seed, so it is unknown whether its copies "
+                "share their state; draw from self.np_random or, if they do, %s",
+                *(self.name, ONE_COPY),
             )
         return room
 
@@ -95,16 +125,34 @@ class Survey:
             members = members_of(stepper.envs)
             return normalizing.drifting_statistic(members[0], play) if members else (play(), None)
 
-    def _disturbed(self) -> Trace:
+    def _replay(self, *, forget: bool) -> bytes:
+        """A fresh copy's second play, with or without what its statistics took from the first."""
+        with self._copy(self.first, self.beside) as stepper:
+            env, start = members_of(stepper.envs)[0], []
+            named = normalizing.statistics_of(env)
+            for layer in layers_of(env):
+                for name, value in vars(layer).items():
+                    if forget and (id(layer), name) in named:
+                        with suppress(Exception):
+                            start.append((layer, name, deepcopy(value)))
+            list(self._play(stepper, seed=1))
+            for layer, name, value in start:
+                setattr(layer, name, value)
+            return np.array(list(self._play(stepper, seed=1))).tobytes()
+
+    def _disturbed(self, more_resets: int) -> Trace:
+        """Rounds differ in their resets, or a shared cycle of starts could keep step with them."""
         with ExitStack() as stack:
             watched = stack.enter_context(self._copy(self.first, self.beside))
             taken = [*self.beside, *members_of(watched.envs)]
-            other = stack.enter_context(self._copy(self.first + 1, taken))
+            other = stack.enter_context(self._copy(self.first + 1, taken, seed=2))
             trace, noise = [], self._play(other, seed=2)
             for row in self._play(watched, seed=1, tolerant=True):
                 trace.append(row)
                 with shared_generators_kept(watched.envs):
                     next(noise, None)
+            for _ in range(more_resets):
+                next(self._play(other, seed=2, tolerant=True), None)
         return np.array(trace)
 
     def _play(self, stepper: Stepper, seed: int, *, tolerant: bool = False) -> Iterator[np.ndarray]:
@@ -132,7 +180,7 @@ class Survey:
             yield np.r_[step.reached[0], step.rewards[0], step.terminated[0], step.truncated[0]]
 
     @contextmanager
-    def _copy(self, index: int, beside: Sequence[gym.Env]) -> Iterator[Stepper]:
+    def _copy(self, index: int, beside: Sequence[gym.Env], seed: int = 1) -> Iterator[Stepper]:
         self.clock += 1
         try:
             with Isolation(0):
@@ -140,10 +188,19 @@ class Survey:
         except Exception as error:
             raise _NoRoomError from error
         try:
+            seed_own_generators(stepper.envs, seed)
             yield stepper
         finally:
-            with suppress(Exception):  # a world that they share may be closed already
-                close_batch(stepper.envs)
+            if self._keeping and _has_own_close(stepper.envs):
+                self._idle.append(stepper.envs)
+            else:
+                with suppress(Exception):
+                    close_batch(stepper.envs)
+
+
+def _has_own_close(envs: VectorEnv) -> bool:
+    layers = [layer for env in members_of(envs) or [envs] for layer in layers_of(env)]
+    return any(type(layer).close not in (gym.Env.close, gym.Wrapper.close) for layer in layers)
 
 
 def build_within[Built](room: Room, wanted: int, build: Callable[[int], Built]) -> Built | None:
@@ -160,15 +217,30 @@ def open_copies(source: EnvSource, wanted: int, first: int = 0) -> VectorEnv:
     if source.known_independent:
         with Isolation(0):
             return source.batch(wanted, first=first)
-    envs = build_within(Room.ONE, 1, partial(source.batch, first=first)) if first else None
+    envs, building = None, Isolation(0)
+    if first:
+        with suppress(Exception), building:
+            envs = source.batch(1, first=first)
     if envs is None:  # the env knows only training's indices, or this raises the cause
-        with Isolation(0):
+        with (building := Isolation(0)):
             envs, first = source.batch(1), 0
-    try:  # that copy stays open, as some simulators can be started only once in a process
-        room = Survey(source, first + 1, members_of(envs)).room() if wanted > 1 else Room.NONE
-    except BaseException:
-        close_batch(envs)
-        raise
+    if wanted == 1:
+        return envs
+    # That copy stays open, as some simulators can be started only once in a process.
+    survey = Survey(source, first + 1, members_of(envs))
+    with ExitStack() as exits:
+        exits.callback(close_batch, envs)
+        exits.callback(survey.close)
+        room = survey.room()
+        exits.pop_all()
+    if type(envs) is EnvList and room is not Room.SHARED:
+        if room is Room.MANY:
+            with suppress(Exception), building:  # licences or ports may run out
+                more = EnvList([*envs.envs, *source.several(wanted - 1, first=first + 1)])
+                envs.closed, envs = True, more  # or its finaliser would close that copy
+        envs.exits.callback(survey.close)
+        return envs
+    survey.close()
     if room in (Room.ONE, Room.NONE):
         return envs
     with suppress(Exception):

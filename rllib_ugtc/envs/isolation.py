@@ -1,4 +1,4 @@
-"""What an env's code finds around it: random streams of its own, and torch with autograd on."""
+"""What an env's code finds around it: random streams and a grad mode of its own."""
 
 import random
 import sys
@@ -14,6 +14,8 @@ from gymnasium.vector import VectorEnv
 
 from rllib_ugtc.core.seeding import GlobalStreams
 from rllib_ugtc.envs.state import layers_of, members_of
+
+_GRAD_MODE = "_ugtc_grad_mode"  # an attribute of each env that has changed it
 
 
 class Isolation(GlobalStreams):
@@ -31,12 +33,18 @@ class Isolation(GlobalStreams):
             for place in self.spaces
         }
         self._autograd = torch.inference_mode(False)  # which lifts no_grad too
+        self._layers = [] if envs is None else _layers_in(envs)
 
     def __enter__(self) -> None:
         super().__enter__()
         self._autograd.__enter__()
+        self._grad = all(vars(layer).get(_GRAD_MODE, True) for layer in self._layers)
+        torch.set_grad_enabled(self._grad)
 
     def __exit__(self, *error: Any) -> None:
+        if torch.is_grad_enabled() != self._grad:
+            for layer in self._layers:
+                vars(layer)[_GRAD_MODE] = not self._grad
         self._autograd.__exit__(*error)
         super().__exit__()
 
@@ -54,6 +62,26 @@ class Isolation(GlobalStreams):
         super()._swap()
         for place, space in self.spaces.items():
             space._np_random, self.generators[place] = self.generators[place], space._np_random
+
+
+def take_grad_mode(env: Any, *, before: bool) -> None:
+    """If building `env` has turned autograd off, keep that for its own blocks."""
+    if before and not torch.is_grad_enabled():
+        vars(env.unwrapped)[_GRAD_MODE] = False
+        torch.set_grad_enabled(True)
+
+
+def seed_own_generators(envs: VectorEnv, seed: int) -> None:
+    """Replace those that spare envs hold. Seeding them in place could reach other copies."""
+    makers: dict[type, Any] = {
+        np.random.Generator: np.random.default_rng,
+        np.random.RandomState: np.random.RandomState,
+        random.Random: random.Random,
+    }
+    for layer in _layers_in(envs):
+        for name, value in vars(layer).items():
+            if type(value) in makers and name != "_np_random":
+                vars(layer)[name] = makers[type(value)](zlib.crc32(f"{seed}.{name}".encode()))
 
 
 @contextmanager

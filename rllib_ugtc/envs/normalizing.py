@@ -45,10 +45,16 @@ def tap_of(env: gym.Env) -> RewardTap | None:
     return next((layer for layer in layers_of(env)[::-1] if isinstance(layer, RewardTap)), None)
 
 
+def _text(value: Any, depth: int = 3) -> str:
+    if depth and hasattr(value, "__dict__"):
+        return repr({name: _text(part, depth - 1) for name, part in vars(value).items()})
+    return repr(value)
+
+
 def statistics_of(env: gym.Env) -> dict[tuple[int, str], str]:
     """Users' attributes that are named like running statistics, by layer, as text to compare."""
     return {
-        (id(layer), name): repr(getattr(value, "__dict__", value))
+        (id(layer), name): _text(value)
         for layer in layers_of(env)
         if not type(layer).__module__.startswith("gymnasium.")
         for name, value in vars(layer).items()

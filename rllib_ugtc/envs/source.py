@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium as gym
+import torch
 from gymnasium.envs.registration import EnvSpec, load_env_creator, parse_env_id
 from gymnasium.vector import AutoresetMode, VectorEnv
 
@@ -19,6 +20,7 @@ from rllib_ugtc.envs import normalizing
 from rllib_ugtc.envs.batches import CartPoles, EnvList, close_each
 from rllib_ugtc.envs.bullet.split import SplitBatch
 from rllib_ugtc.envs.bullet.tasks import BULLET_TASKS, make_bullet
+from rllib_ugtc.envs.isolation import take_grad_mode
 from rllib_ugtc.envs.lockstep import LOCKSTEP
 from rllib_ugtc.envs.naming import WrapperCall, check_saved_whole, find_wrappers, module_of
 from rllib_ugtc.envs.quiet import quiet
@@ -93,7 +95,8 @@ class EnvSource:
     def time_limit(self) -> int | None:
         declared = self.maker.max_episode_steps if isinstance(self.maker, EnvSpec) else None
         limit = self.config.get("max_episode_steps") or declared
-        return None if limit == -1 else limit  # Gymnasium's "no limit"
+        # -1 is Gymnasium's "no limit", and a class may mean anything by an argument of that name.
+        return limit if type(limit) is int and limit > 0 else None
 
     @property
     def uses_pybullet(self) -> bool:
@@ -120,7 +123,10 @@ class EnvSource:
     ) -> VectorEnv:
         """`count` copies, whose `vector_index` starts at `first`. None may be one of `beside`."""
         with self._needs_named():
+            grad = torch.is_grad_enabled()
             vectorized = self._vectorized(count, cores) if self.vectorize else None
+            if vectorized:
+                take_grad_mode(vectorized, before=grad)
             return vectorized or EnvList(self.several(count, worker, first, beside))
 
     def several(
@@ -167,6 +173,7 @@ class EnvSource:
             ) from None
 
     def one(self, worker: int = 0, index: int = 0, **extra: Any) -> gym.Env:
+        grad = torch.is_grad_enabled()
         with self._needs_named():
             env = self._unwrapped(worker, index, extra)
         try:
@@ -174,6 +181,7 @@ class EnvSource:
             for kind, arguments in self.wrappers:
                 env = self._wrapped(env, kind, arguments)
             normalizing.admit(env, self.name)
+            take_grad_mode(env, before=grad)
         except BaseException:
             with suppress(Exception):
                 env.close()
