@@ -331,6 +331,7 @@ class Corridor(Constant):
     [
         ([(None, None), (60, 70)], [-50, -70], 2),  # the first cut hid every end
         ([(8, 70), (8, None)], [-70, -70], 1),  # a stuck policy does not displace one that arrives
+        ([(8, 300), (8, None)], [-300, -100], 1),  # nor if that took longer than the run can afford
         ([(8, None), (60, None), (8, 40), (8, None)], [-50, -50, -40, -50], 3),
     ],
 )

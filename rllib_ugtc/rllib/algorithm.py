@@ -34,7 +34,7 @@ from rllib_ugtc.runs.folder import RunFolder, is_run, read_config
 from rllib_ugtc.runs.progress import Progress
 from rllib_ugtc.runs.recorder import Recorder
 from rllib_ugtc.runs.redaction import check_secrets_given
-from rllib_ugtc.sampling.evaluation import ENDLESS, Score, shortfall
+from rllib_ugtc.sampling.evaluation import ENDLESS, Score, shortfall, spared_length
 
 AUTO_EVALUATIONS = 10
 _LOSSES = ("policy_loss", "vf_loss", "qf_loss")
@@ -314,8 +314,7 @@ class UGTC(checkpoints.Checkpointing, Inference, Algorithm):
         cut = progress.evaluation_cut
         if cut and cut < min(ENDLESS, min(progress.lengths, default=0)):
             cut = None  # it would hide the end of every episode
-        # A cut that spares the best policy's episodes leaves its score comparable.
-        longest = max([*progress.lengths, 0 if progress.best_is_cut else progress.best_length])
+        longest = spared_length(self.settings, progress)
         with torch_threads(self.settings.num_threads), self._stepping_envs():
             score = self._workers.evaluate(fresh=fresh, longest=longest, cut_at=cut)
         if not fresh:

@@ -30,15 +30,15 @@ class Progress:
         return 0 <= self.env_steps - settings.steps < settings.rollout_steps
 
     def is_beaten_by(self, mean: float, length: int, *, is_cut: bool) -> bool:
-        """Two scores compare if one limit would give both. Otherwise the search starts again."""
+        """Whether a score is the new best. `length` and `is_cut` are of its longest episode."""
         if self.best_return is None:
             return True
-        if (self.best_is_cut and length > self.best_length) or (
-            is_cut and length < self.best_length
+        if is_cut and not self.best_is_cut:  # as if it went on at its rate, for as long as the best
+            return mean * max(1, self.best_length / length) > self.best_return
+        if self.best_is_cut and (
+            length > self.best_length or (is_cut and length < self.best_length)
         ):
-            return True
-        if is_cut and not self.best_is_cut:
-            return mean > self.best_return
+            return True  # the cut has changed, and the search starts again
         return mean >= self.best_return
 
     def add_episodes(self, returns: list[float], lengths: list[int]) -> None:

@@ -22,12 +22,14 @@ from rllib_ugtc.envs.source import EnvSource
 from rllib_ugtc.envs.spaces import ActionCodec, ObservationCodec, check_same_layout
 from rllib_ugtc.envs.state import layers_of, members_of
 from rllib_ugtc.envs.stepper import Stepper
+from rllib_ugtc.runs.progress import Progress
 from rllib_ugtc.settings.schema import Settings
 
 MAX_ENVS = 10
 MAX_BULLET_ENVS = 2  # each holds 25 MiB
 ENDLESS = 10_000  # steps, after which an episode is taken never to end
 ENDLESS_SHARE = 0.02  # of the run's steps, for one evaluation of such episodes
+SPARING_SHARE = 0.1  # likewise, at most, so as not to cut shorter than the best policy played
 SHORTEST_CUT = 50
 NOISE_BLOCK = 256  # steps whose action noise is drawn at once
 
@@ -181,6 +183,13 @@ class Evaluator:
                 yield from zip(model.distribution.noise(NOISE_BLOCK, count, generator))
             else:
                 yield ()
+
+
+def spared_length(settings: Settings, progress: Progress) -> int:
+    """A cut that spares the best policy's episodes leaves its score comparable."""
+    affordable = int(SPARING_SHARE * settings.steps / settings.evaluation_duration)
+    best = 0 if progress.best_is_cut else min(progress.best_length, affordable)
+    return max([best, *progress.lengths])
 
 
 def time_limit(source: EnvSource, envs: VectorEnv) -> int | None:
