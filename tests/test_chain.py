@@ -70,7 +70,7 @@ def test_a_plain_sgd_actor_follows_the_advantages_of_the_newly_sampled_critic():
     settings |= {"normalize_advantages": False, "entropy_coeff": 0.0, "critic_lr": 0.1}
     with trained(0, "lt-a2c", **settings) as idle, trained(1, "lt-a2c", **settings) as stepped:
         rollout, old, new = idle.env_runner.sample(), idle.module.model, stepped.module.model
-    observations, steps = rollout.observations, rollout.steps
+    observations, steps = rollout.observations.float(), rollout.steps
 
     def actor_after_a_step_with(critic):
         values = critic.values(observations.flatten(0, 1)).view(9, 4)
