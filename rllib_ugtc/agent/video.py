@@ -100,7 +100,12 @@ def _asked_to_render(source: EnvSource) -> gym.Env:
 
 
 def record_video(
-    agent: Agent, source: EnvSource, settings: Settings, path: Path, longest: int = 0
+    agent: Agent,
+    source: EnvSource,
+    settings: Settings,
+    path: Path,
+    longest: int,
+    cut_at: int | None,
 ) -> float:
     """Play one fresh episode into `path`, as evaluation would. Gives its return."""
     if (ending := path.suffix.lower()) not in FORMATS:
@@ -118,6 +123,6 @@ def record_video(
         evaluator.act_as(agent.observation_codec, agent.action_codec)
         if not evaluator.fixed_limit:  # finding where to cut may take several episodes
             camera.recording = False
-            found = evaluator.score(agent.model, fresh=True, longest=longest)
+            found = evaluator.score(agent.model, fresh=True, longest=longest, cut_at=cut_at)
             camera.recording, evaluator.fixed_limit = True, int(found.lengths[0])
         return float(evaluator.score(agent.model, fresh=True).returns[0])

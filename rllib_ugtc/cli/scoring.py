@@ -23,7 +23,7 @@ def evaluate(
         longest = saved.longest_episode
         progress = checkpoint.load(run, best=best, groups=["model"]).progress
         cut = progress.get("evaluation_cut") if saved.on_training_env else None
-        shown = record_video(agent, source, settings, video, longest) if video else None
+        shown = record_video(agent, source, settings, video, longest, cut) if video else None
         with closing(standalone_evaluator(source, settings)) as evaluator:
             evaluator.act_as(agent.observation_codec, agent.action_codec)
             score = evaluator.score(agent.model, fresh=True, longest=longest, cut_at=cut).as_dict()
