@@ -50,7 +50,7 @@ def test_runaway_noise_is_blamed_on_the_entropy_bonus():
 
 @pytest.mark.parametrize("side", [-1, 1])
 def test_a_mean_beyond_a_bound_in_every_state_comes_back_to_it(side):
-    with trained(0, "ppo", "Pendulum-v1", lr=0.0, log_std_init=-2) as algorithm:
+    with trained(0, "ppo", "Pendulum-v1", lr=1e-12, log_std_init=-2) as algorithm:
         _, bias = algorithm.get_module().model.actor.layers[-1]
         bias.fill_(5 * side)
         algorithm.train()

@@ -103,7 +103,8 @@ class PolicyGradient(OnPolicy):
         return super()._mend()
 
     def _take_epochs(self, rates: Rates, generator: torch.Generator) -> _Step:
-        spec, count, region = self.spec, len(self._inputs), self.trust_region
+        spec, count = self.spec, len(self._inputs)
+        region = self.trust_region if rates.lr else None  # or it would move a policy held still
         drawn = [torch.randperm(count, generator=generator) for _ in range(spec.num_epochs)]
         orders = torch.stack(drawn).to(self.device, non_blocking=True)
         if region:
