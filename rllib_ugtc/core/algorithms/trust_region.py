@@ -27,6 +27,9 @@ SHRINK, GROW, LEAST_SCALE = 0.5, 1.25, 1e-6
 # standard errors.
 CLEAR_SLOPE, STANDARD_ERRORS = 0.1, 2
 GAIN = 2
+# Bounds are too wide only if the most likely actions vary by less than this. A policy that uses its
+# range needs its noise to explore, whatever that costs: a hopper would settle for standing still.
+LITTLE_USED = 0.1
 
 
 class TrustRegion(nn.Module):
@@ -108,6 +111,8 @@ class TrustRegion(nn.Module):
             return None
         rows = slice(None, None, len(advantages) // NOISE_STEPS | 1)  # odd, to meet every env
         outputs, latent = self.model.policy(self._inputs[:, rows])
+        if outputs.clamp(-1, 1).std(1).max() > LITTLE_USED:
+            return None
         squares = distribution.squared_noise(outputs, latent, self._actions[:, rows])
         terms = ((squares - 1) * advantages[rows]).add_(bonus)
         # Each width by itself, and all together, as among many each has little effect.
