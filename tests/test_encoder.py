@@ -170,7 +170,9 @@ def test_indices_are_never_standardised_into_an_embedding():
 
 
 def test_dropout_alone_does_not_end_ppos_updates():
-    with trained(4, "ppo", "Pendulum-v1", encoder=Everything, lr=1e-12, target_kl=1e-6) as algorithm:
+    with trained(
+        4, "ppo", "Pendulum-v1", encoder=Everything, lr=1e-12, target_kl=1e-6
+    ) as algorithm:
         assert algorithm.train()["learners"]["default_policy"]["step_scale"] == 1
 
 

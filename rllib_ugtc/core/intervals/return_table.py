@@ -89,7 +89,7 @@ class Bookkeeper(nn.Module):
         continues = ~(rollout.steps.terminated | rollout.steps.truncated)[:, :envs]
         points = points.view(*values.shape, -1)[:, :envs].flatten(0, 1)
         observations, values = (
-            model.observations.raw(rollout.observations[:, :envs]),
+            rollout.observations[:, :envs].to(self.last_seen.dtype),
             values[:, :envs],
         )
         block, fresh = self._block(iteration)
