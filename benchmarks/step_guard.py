@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from benchmarks.command import print_header, print_row
 from rllib_ugtc import UGTCConfig
 
-SEEDS = range(10, 15)
+SEEDS = range(10, 13)
 TARGETS = (None, 0.02, 0.05, 0.2)
 
 
