@@ -9,10 +9,10 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
-import torch
 from gymnasium.envs.registration import EnvSpec, load_env_creator, parse_env_id
 from gymnasium.vector import AutoresetMode, VectorEnv
 
@@ -20,7 +20,6 @@ from rllib_ugtc.envs import normalizing
 from rllib_ugtc.envs.batches import CartPoles, EnvList, close_each
 from rllib_ugtc.envs.bullet.split import SplitBatch
 from rllib_ugtc.envs.bullet.tasks import BULLET_TASKS, make_bullet
-from rllib_ugtc.envs.isolation import take_grad_mode
 from rllib_ugtc.envs.lockstep import LOCKSTEP
 from rllib_ugtc.envs.naming import WrapperCall, check_saved_whole, find_wrappers, module_of
 from rllib_ugtc.envs.quiet import quiet
@@ -123,10 +122,10 @@ class EnvSource:
     ) -> VectorEnv:
         """`count` copies, whose `vector_index` starts at `first`. None may be one of `beside`."""
         with self._needs_named():
-            grad = torch.is_grad_enabled()
+            take_grad_mode = _grad_mode_taker()
             vectorized = self._vectorized(count, cores) if self.vectorize else None
             if vectorized:
-                take_grad_mode(vectorized, before=grad)
+                take_grad_mode(vectorized)
             return vectorized or EnvList(self.several(count, worker, first, beside))
 
     def several(
@@ -173,7 +172,7 @@ class EnvSource:
             ) from None
 
     def one(self, worker: int = 0, index: int = 0, **extra: Any) -> gym.Env:
-        grad = torch.is_grad_enabled()
+        take_grad_mode = _grad_mode_taker()
         with self._needs_named():
             env = self._unwrapped(worker, index, extra)
         try:
@@ -181,7 +180,7 @@ class EnvSource:
             for kind, arguments in self.wrappers:
                 env = self._wrapped(env, kind, arguments)
             normalizing.admit(env, self.name)
-            take_grad_mode(env, before=grad)
+            take_grad_mode(env)
         except BaseException:
             with suppress(Exception):
                 env.close()
@@ -291,3 +290,12 @@ class EnvSource:
             named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
             if named and parameter.default is parameter.empty and name not in given:
                 raise InputError(f"{self.name} needs the argument '{name}'; give it in env_config")
+
+
+def _grad_mode_taker() -> Callable[[Any], None]:
+    """To be made before an env is. torch is imported late: planning and reports do without it."""
+    import torch
+
+    from rllib_ugtc.envs.isolation import take_grad_mode
+
+    return partial(take_grad_mode, before=torch.is_grad_enabled())
