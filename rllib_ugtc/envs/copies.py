@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
 from enum import Enum, auto
 from functools import partial
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -251,5 +252,8 @@ def open_copies(source: EnvSource, wanted: int, first: int = 0) -> VectorEnv:
 def _distance(first: Trace, second: Trace) -> tuple[int, int, float]:
     """In what matters most first: the steps played, the episodes' ends, and all the numbers."""
     both = min(len(first), len(second))
-    gaps = np.abs(first[:both] - second[:both]) if both else np.zeros((1, 3))
+    gaps: Any = np.zeros((1, 3))  # untyped, as mypy takes minutes over NumPy's overloads here
+    if both:
+        differences: Any = np.subtract(first[:both], second[:both])
+        gaps = abs(differences)
     return abs(len(first) - len(second)), int(gaps[:, -2:].sum()), float(gaps.sum())
