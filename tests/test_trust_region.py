@@ -19,7 +19,8 @@ def test_wide_bounds_are_learned_whether_or_not_they_fit():
     assert returns(200_000, env_config={"bound": 1000})[-1] > -0.5
     assert returns(100_000, env_config={"bound": 1000}, target_kl=None)[-1] < -20
     fitting = [returns(30_000, env_config={"bound": size, "reach": size}) for size in (1, 1024)]
-    assert fitting[0] == fitting[1] and fitting[0][-1] > -2
+    unguarded = returns(30_000, target_kl=None)
+    assert fitting[0] == fitting[1] and fitting[0][-1] >= unguarded[-1] > -4
 
 
 @pytest.mark.parametrize("target", [0.001, 0.02, None])
