@@ -66,8 +66,3 @@ class GlobalStreams:
         for gpu, state in enumerate(self._gpus):
             self._gpus[gpu] = torch.cuda.get_rng_state(gpu)
             torch.cuda.set_rng_state(state, gpu)
-
-
-def borrowed_globals(seed: int) -> GlobalStreams:
-    """For one block, in which the process-wide generators start from `seed`."""
-    return GlobalStreams(seed)

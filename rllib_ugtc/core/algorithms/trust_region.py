@@ -50,12 +50,8 @@ class TrustRegion(nn.Module):
         """Steps are the last axis, and `bonus` is the entropy's weight."""
         self._inputs, self._actions = inputs, actions
         self._change = self._narrowing(advantages, log_probs, bonus)
-        self._start, self._steps, self._hint, self._stopped = (
-            self.actor.values.clone(),
-            0,
-            0.0,
-            False,
-        )
+        self._start = self.actor.values.clone()
+        self._steps, self._hint, self._stopped = 0, 0.0, False
         self._reference: tuple[Tensor, Tensor] | None = None
 
     def exceeded(self, log_ratio: Tensor, order: Tensor, steps: int) -> bool:
